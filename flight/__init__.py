@@ -1,0 +1,54 @@
+"""Federated learning research on PyTorch Lightning.
+
+The names below load on first use, so `flight.analysis` and the command line start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flight.errors import FlightError, Interrupted, RunError, SetupError
+
+if TYPE_CHECKING:
+    from flight.core import (
+        Aggregator,
+        Callback,
+        ClientRule,
+        LocalTraining,
+        Plan,
+        Round,
+        Run,
+        Sampler,
+        Update,
+        Visit,
+        Weights,
+    )
+    from flight.federation import Federation
+    from flight.result import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "Aggregator",
+    "Callback",
+    "ClientRule",
+    "Federation",
+    "FlightError",
+    "Interrupted",
+    "LocalTraining",
+    "Plan",
+    "Result",
+    "Round",
+    "Run",
+    "RunError",
+    "Sampler",
+    "SetupError",
+    "Update",
+    "Visit",
+    "Weights",
+]
+_HOMES = {"Federation": "flight.federation", "Result": "flight.result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'flight' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "flight.core")), name)

@@ -1,0 +1,56 @@
+"""The errors that flight raises on purpose, and the checks that settings share."""
+
+import difflib
+import math
+import signal
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class FlightError(Exception):
+    """An error whose message is complete without a traceback."""
+
+
+class SetupError(FlightError, ValueError):
+    """A setting or an input is wrong. The message names it and gives a remedy."""
+
+
+class RunError(FlightError, RuntimeError):
+    """A run that had started cannot go on. Its last checkpoint is intact."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the run. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
+        self.signal = number
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word most like `word`, or nothing if none is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    known = list(choices)
+    if value not in known:
+        raise SetupError(f"{name}={value} is unknown.{nearest(str(value), known)} Choices: {', '.join(known)}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SetupError(f"{name}={value!r}: use a whole number, {least} or more.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise SetupError(f"{name}={value!r}: use a finite number above 0.")
+
+
+def check_range(name: str, value: object, low: float, high: float = math.inf) -> None:
+    """Refuse anything but a finite number from `low` to `high`, both included."""
+    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+        bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        raise SetupError(f"{name}={value!r}: use a number {bounds}.")
