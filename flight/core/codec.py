@@ -1,0 +1,106 @@
+"""Nested plain data with tensors, as safetensors bytes. Nothing is ever pickled or unpickled."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from flight.core.weights import Weights, layout
+from flight.errors import SetupError
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+
+
+def map_tensors(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Rebuild nested containers with `change` applied to each tensor. Arrays are copied."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if isinstance(tree, Weights):
+        return Weights(tree.layout, change(tree.flat), map_tensors(tree.buffers, change))
+    if isinstance(tree, dict):
+        return {key: map_tensors(value, change) for key, value in tree.items()}
+    if type(tree) in _SEQUENCES.values():
+        return type(tree)(map_tensors(value, change) for value in tree)
+    return tree.copy() if isinstance(tree, np.ndarray) else tree
+
+
+def copy_to(tree: Any, device: torch.device | str) -> Any:
+    """A copy that shares no storage. It is contiguous, as it would be had it been saved and loaded."""
+    return map_tensors(tree, lambda t: t.detach().to(device, copy=True).contiguous())
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, Weights):
+        return [tree.flat, *tree.buffers.values()]
+    if isinstance(tree, dict | list | tuple):
+        return [t for value in (tree.values() if isinstance(tree, dict) else tree) for t in tensors_in(value)]
+    return []
+
+
+def count_bytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(tree))
+
+
+def encode(tree: Any) -> bytes:
+    tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
+
+    def keep(tensor: Tensor) -> str:
+        tensor = tensor.detach().cpu().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages:
+            tensor = tensor.clone()  # safetensors refuses tensors that share memory
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[name := str(len(tensors))] = tensor
+        return name
+
+    def pack(value: Any, path: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Tensor):
+            return {"tensor": keep(value)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"array": keep(torch.from_numpy(value.copy()))}
+        if isinstance(value, Weights):
+            return {"weights": [value.layout.shapes, keep(value.flat), pack(value.buffers, path)]}
+        if isinstance(value, Mapping):
+            return {"dict": [[pack(key, path), pack(item, f"{path}/{key}")] for key, item in value.items()]}
+        if type(value) in _SEQUENCES.values():
+            return {type(value).__name__: [pack(item, path) for item in value]}
+        raise SetupError(
+            f"The {type(value).__name__} at {path or '/'} cannot be saved or sent. State and messages may hold "
+            "tensors, arrays, Weights, numbers, text and None, in dicts, lists, tuples and sets."
+        )
+
+    structure = json.dumps(pack(tree, ""))
+    return safetensors.torch.save(tensors, metadata={"tree": structure})
+
+
+def decode(content: bytes) -> Any:
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    tensors = safetensors.torch.load(content)
+
+    def unpack(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ((kind, body),) = value.items()
+        # Cloning aligns the memory as torch would, and some kernels' rounding depends on alignment.
+        if kind == "tensor":
+            return tensors.pop(body).clone()
+        if kind == "array":
+            return tensors.pop(body).clone().numpy()
+        if kind == "weights":
+            shapes, buffers = tuple((name, tuple(shape)) for name, shape in body[0]), unpack(body[2])
+            return Weights(layout(shapes, tuple(buffers)), tensors.pop(body[1]).clone(), buffers)
+        if kind == "dict":
+            return {unpack(key): unpack(item) for key, item in body}
+        return _SEQUENCES[kind](unpack(item) for item in body)
+
+    return unpack(json.loads(header["__metadata__"]["tree"]))

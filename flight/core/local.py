@@ -1,0 +1,86 @@
+"""How a client trains in one visit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
+
+SCHEDULES = ("constant", "cosine", "linear", "exponential")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTraining:
+    """A visit's budget and loop. The optimiser comes from the module's `configure_optimizers`.
+
+    Args:
+        epochs: Passes over the client's data, reshuffled each time. One, if neither this nor `steps` is set.
+        steps: Optimiser steps instead of epochs; the data are reshuffled whenever they run out.
+        batch_size: A client with fewer examples trains on one short batch.
+        drop_last: Drop an epoch's last, short batch. A last batch of one example is always dropped.
+        accumulate: Batches per optimiser step.
+        loop: "lightning" is a real Trainer; "lean" gives the same bits with less overhead.
+        schedule: Scales the module's learning rate. "cosine" and "exponential" are constant within a round;
+            "linear" rises over the first `warmup` of all steps and then falls to zero, step by step.
+            A function is given the number of rounds already done and returns the factor.
+        schedule_rounds: The schedule's length; by default the `rounds` with which the run first starts.
+        warmup: The rising share of a "linear" schedule.
+        decay: The factor per round of an "exponential" schedule.
+        clip_norm: Largest Euclidean norm of the gradient, client rules' terms included.
+        keep_optimizer: Keep each client's optimiser and scheduler state between its visits.
+        compile: Run the module's children through `torch.compile`, once per process.
+    """
+
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int = 128
+    drop_last: bool = True
+    accumulate: int = 1
+    loop: str = "lightning"
+    schedule: str | Callable[[int], float] = "constant"
+    schedule_rounds: int | None = None
+    warmup: float = 0.0
+    decay: float = 1.0
+    clip_norm: float | None = None
+    keep_optimizer: bool = False
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise SetupError(
+                f"local.epochs={self.epochs} and local.steps={self.steps}: set only one of them."
+            )
+        for name in ("epochs", "steps", "schedule_rounds"):
+            if getattr(self, name) is not None:
+                check_count(f"local.{name}", getattr(self, name))
+        check_count("local.batch_size", self.batch_size)
+        check_count("local.accumulate", self.accumulate)
+        check_choice("local.loop", self.loop, ("lightning", "lean"))
+        if not callable(self.schedule):
+            check_choice("local.schedule", self.schedule, SCHEDULES)
+        check_range("local.warmup", self.warmup, 0, 0.99)
+        check_range("local.decay", self.decay, 1e-6, 1)
+        for name, unset, owner in (("warmup", 0, "linear"), ("decay", 1, "exponential")):
+            if getattr(self, name) != unset and self.schedule != owner:
+                raise SetupError(
+                    f"local.{name}={getattr(self, name)} needs local.schedule={owner}. "
+                    f"Choose that schedule, or set local.{name}={unset}."
+                )
+        if self.clip_norm is not None:
+            check_positive("local.clip_norm", self.clip_norm)
+
+    @property
+    def schedule_ends(self) -> bool:
+        """Whether the learning rate reaches zero after `schedule_rounds`."""
+        return self.schedule in ("cosine", "linear")
+
+    def lr_factor(self, done: int, length: int, within: float = 0.0) -> float:
+        """The schedule's value after `done` of `length` rounds and the share `within` of a visit's steps."""
+        if callable(self.schedule):
+            return float(self.schedule(done))
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * done / length)) / 2
+        if self.schedule == "linear":
+            progress = (done + within) / length
+            return progress / self.warmup if progress < self.warmup else (1 - progress) / (1 - self.warmup)
+        return self.decay**done

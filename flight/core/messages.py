@@ -1,0 +1,49 @@
+"""What travels between the server and a client."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from flight.core.weights import Weights
+
+
+@dataclass
+class Job:
+    """All that a worker needs for one visit, or for one query if `rule` names the rule that answers."""
+
+    round: int
+    client: int | None
+    weights: Weights
+    state: dict[str, Any]
+    messages: dict[str, Any]
+    rule: int | None = None
+
+
+@dataclass
+class Update:
+    """The result of one visit.
+
+    Attributes:
+        client: The client's id.
+        delta: Trained minus sent, laid out like `Weights.flat`.
+        buffers: The shared buffers and frozen parameters after training (values, not differences).
+        size: Examples that the client holds.
+        examples: Examples processed in this visit, repeats included.
+        metrics: `train/loss` and whatever the module and the rules logged.
+        state: The client's new state. It is stored only if the update is accepted.
+        weight: The aggregation weight that the sampler gave this client.
+        faulty: Set by simulated faults, for logging. A robust rule must not decide by it.
+        finite_state: Whether the tensors in `state` are free of new NaNs and infinities.
+    """
+
+    client: int
+    delta: Tensor
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    size: int = 1
+    examples: int = 1
+    metrics: dict[str, float] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
+    faulty: bool = False
+    finite_state: bool = True

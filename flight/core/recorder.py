@@ -1,0 +1,69 @@
+"""Collects what a module passes to `self.log`, without waiting for the device until the end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flight.errors import SetupError
+
+_REDUCERS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
+
+
+class Recorder:
+    """Reduces logged values to one number per name: by default their mean, weighted by batch size."""
+
+    def __init__(self, prefix: str = "train") -> None:
+        self.prefix = prefix
+        self.batch_size = 1
+        self._values: dict[str, list[tuple[Tensor | float, int]]] = {}
+        self._reducers: dict[str, str] = {}
+        self._metrics: dict[str, Any] = {}
+
+    def add(self, name: str, value: Tensor | float, weight: int = 1) -> None:
+        self._values.setdefault(name, []).append(
+            (value.detach() if isinstance(value, Tensor) else value, weight)
+        )
+
+    def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
+        """Stands in for `LightningModule.log`. Nothing is synchronised: each client is on its own."""
+        for separator in "/_":
+            name = name.removeprefix(self.prefix + separator)
+        name = f"{self.prefix}/{name}"
+        if isinstance(value, nn.Module):  # a torchmetrics Metric, computed when the epoch ends
+            self._metrics[name] = value
+            return
+        if "reduce_fx" in options:
+            reducer = getattr(options["reduce_fx"], "__name__", options["reduce_fx"])
+            if reducer != "mean" and reducer not in _REDUCERS:
+                raise SetupError(f"self.log({name!r}, reduce_fx={reducer}): use mean, sum, max or min.")
+            self._reducers[name] = reducer
+        # The copy guards against a tensor that the module goes on changing in place.
+        value = value.detach().clone() if isinstance(value, Tensor) else value
+        self.add(name, value, options.get("batch_size") or self.batch_size)
+
+    def end_epoch(self) -> None:
+        for name, metric in self._metrics.items():
+            self.add(name, metric.compute())
+        for metric in self._metrics.values():
+            metric.reset()
+        self._metrics.clear()
+
+    def results(self) -> dict[str, float]:
+        results = {}
+        for name, entries in self._values.items():
+            values, weights = _numbers([value for value, _ in entries]), [weight for _, weight in entries]
+            if (reducer := self._reducers.get(name, "mean")) != "mean":
+                results[name] = _REDUCERS[reducer](values)
+            elif min(values) == max(values) and all(value == value for value in values):
+                results[name] = values[0]  # a constant stays exactly itself
+            else:
+                results[name] = sum(v * w for v, w in zip(values, weights, strict=True)) / sum(weights)
+        return results
+
+
+def _numbers(values: list[Any]) -> list[float]:
+    if all(isinstance(value, Tensor) and value.is_cuda for value in values):
+        return torch.cat([value.reshape(1).double() for value in values]).tolist()  # one wait, not many
+    return [float(value) for value in values]

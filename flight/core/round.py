@@ -1,0 +1,127 @@
+"""What a callback sees of one round."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BytesIO
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flight.core import seeding
+from flight.core.codec import count_bytes
+from flight.core.messages import Job, Update
+from flight.core.rule import ClientRule
+from flight.core.run import Run
+from flight.core.weights import Weights
+from flight.errors import SetupError
+from flight.files import plain, write_atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Round:
+    """A callback's handle on the round in progress.
+
+    Attributes:
+        number: From 1. Round 0 only evaluates the untrained model.
+        cohort: This round's clients in order of id, each with the sampler's aggregation weight.
+        row: The metrics logged so far.
+        evaluating: True during `on_evaluate`, whose queries do not count as traffic.
+    """
+
+    def __init__(self, run: Run, number: int) -> None:
+        self.run = run
+        self.number = number
+        self.cohort: dict[int, float] = {}
+        self.row: dict[str, Any] = {"round": number}
+        self.evaluating = False
+        self.bytes_down = self.bytes_up = 0
+        self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+
+    @property
+    def weights(self) -> Weights:
+        """The global weights: those sent out until the aggregator has run, the new ones after."""
+        return self.run.weights
+
+    def rng(self, purpose: str, *numbers: int) -> np.random.Generator:
+        """A generator that depends only on the seed, the purpose, the round and `numbers`."""
+        return seeding.rng(self.run.plan.seed, purpose, self.number, *numbers)
+
+    def log(self, name: str, value: Any, client: int | None = None) -> None:
+        """Put a number, a text or a list in this round's row; for one client as `client/<id>/<name>`."""
+        self.row[name if client is None else f"client/{client}/{name}"] = plain(value)
+
+    def log_clients(self, scores: Mapping[int, Mapping[str, float]]) -> None:
+        """Log each client's numbers, and under the bare name their plain mean."""
+        columns = defaultdict(list)
+        for client, values in scores.items():
+            for name, value in values.items():
+                self.log(name, value, client)
+                columns[name].append(value)
+        for name, column in columns.items():
+            self.log(name, sum(column) / len(column))
+
+    def log_picture(self, name: str, figure: "Figure") -> None:
+        """Save a figure as `pictures/<name>/<round>.png` in the run folder, from where W&B takes it."""
+        if self.run.folder is not None:
+            figure.savefig(content := BytesIO(), format="png")
+            write_atomic(self.run.folder / "pictures" / name / f"{self.number}.png", content.getvalue())
+
+    def stop(self, reason: str) -> None:
+        """Make this round the last. The run counts as finished."""
+        self.run.stop_reason = reason
+
+    def send(self, client: int, key: str, message: Any) -> None:
+        """Have `visit.messages[key]` hold plain data or tensors in the client's visit of this round."""
+        self._messages[client][key] = message
+
+    def query(
+        self, rule: ClientRule, clients: Iterable[int], message: Any = None
+    ) -> Iterator[tuple[int, Any]]:
+        """(client, answer) from `rule.on_query` on each client's evaluated model, without training it.
+
+        The rule is one that a callback supplies in `rules`. It finds `message` in `visit.messages["query"]`.
+        """
+        asked = list(clients)
+        return zip(asked, self._ask(rule, [(client, message) for client in asked]), strict=True)
+
+    def share_out(self, rule: ClientRule, messages: Sequence[Any]) -> Iterator[Any]:
+        """The answers of `rule.on_query` on the global model to each message, computed by any worker."""
+        return self._ask(rule, [(None, message) for message in messages])
+
+    def visits(self) -> Iterator[Update]:
+        """Train the cohort. The round loop calls this once."""
+        run, clients = self.run, list(self.cohort)
+
+        def job(index: int) -> Job:
+            client = clients[index]
+            weights, messages = run.plan.aggregator.weights_for(client, run), self._messages.pop(client, {})
+            self.bytes_down += weights.nbytes + count_bytes(messages)
+            return Job(self.number, client, weights, run.store.get(client) or {}, messages)
+
+        costs = [1 if run.plan.local.steps else run.plan.sizes[client] for client in clients]
+        for update in run.pool.map(job, costs):
+            update.weight = self.cohort[update.client]
+            self.bytes_up += update.delta.nbytes + count_bytes(update.buffers)
+            yield update
+
+    def _ask(self, rule: ClientRule, tasks: list[tuple[int | None, Any]]) -> Iterator[Any]:
+        run = self.run
+        position = next((i for i, known in enumerate(run.plan.rules) if known is rule), None)
+        if position is None:
+            raise SetupError(f"Workers do not know this {type(rule).__name__}: return it from `rules()`.")
+        common = None if run.plan.aggregator.per_client else run.plan.aggregator.evaluated_weights(None, run)
+
+        def job(index: int) -> Job:
+            client, message = tasks[index]
+            weights = run.plan.aggregator.evaluated_weights(client, run) if common is None else common
+            if not self.evaluating:
+                self.bytes_down += weights.nbytes + count_bytes(message)
+            state = {} if client is None else run.store.get(client) or {}
+            return Job(self.number, client, weights, state, {"query": message}, position)
+
+        for answer in run.pool.map(job, [1] * len(tasks)):
+            if not self.evaluating:
+                self.bytes_up += count_bytes(answer)
+            yield answer

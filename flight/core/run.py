@@ -1,0 +1,108 @@
+"""What is fixed about a run, and what changes as it goes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from flight.core.local import LocalTraining
+from flight.core.messages import Job
+from flight.core.rule import ClientRule
+from flight.core.sharing import auxiliary_names
+from flight.core.store import ClientStore
+from flight.core.visit import PRIVATE
+from flight.core.weights import Weights, named_tensors
+
+if TYPE_CHECKING:
+    from lightning import LightningModule
+
+    from flight.core.callback import Aggregator
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The facts that hold from the first round to the last.
+
+    Attributes:
+        data: Each client's training data; `sizes` holds their lengths.
+        new_model: Builds a fresh, untrained module for a client, on the CPU.
+        model: Client 0's untrained module, to look at but not to change.
+        same_model: False if the modules come from a factory and may differ between clients.
+        initial: The shared weights before round 1.
+        rules: The user's rules, then those that callbacks supplied.
+    """
+
+    seed: int
+    rounds: int
+    schedule_rounds: int
+    data: Sequence[Any]
+    sizes: list[int]
+    clients_per_round: int
+    local: LocalTraining
+    precision: str
+    new_model: Callable[[int], "LightningModule"]
+    model: "LightningModule"
+    same_model: bool
+    initial: Weights
+    aggregator: "Aggregator"
+    rules: Sequence[ClientRule]
+
+    @property
+    def clients(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def personal(self) -> bool:
+        """True if clients predict with models of their own, so that there is no global one to score."""
+        kept = named_tensors(self.model).keys() - self.initial.keys() - auxiliary_names(self.model)
+        return self.aggregator.per_client or bool(kept)
+
+
+class Pool(Protocol):
+    """Somewhere to run jobs."""
+
+    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
+        """The results of `make(0)`, `make(1)`, ... in that order. `costs` are their relative durations."""
+
+
+@dataclass
+class Run:
+    """The server's state.
+
+    Attributes:
+        weights: The global weights, on `device`.
+        store: Per-client state. Callbacks use `store.get(client, part)` and `store.put(client, part, value)`.
+        folder: The run folder, or None.
+        config: The settings, as in config.yaml.
+        rows: One row of metrics for each completed round, from round 0.
+        summary: Entries that callbacks add to summary.json.
+        status: "running", "finished", "interrupted" or "failed".
+    """
+
+    plan: Plan
+    device: torch.device
+    weights: Weights
+    store: ClientStore
+    pool: Pool
+    folder: Path | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    status: str = "running"
+    stop_reason: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.stop_reason is not None or len(self.rows) > self.plan.rounds
+
+    def evaluated_model(self, client: int | None = None) -> "LightningModule":
+        """A new module on the CPU, in evaluation mode: the global model, or a client's with its own tensors."""
+        model = self.plan.new_model(client or 0)
+        own = {} if client is None else (self.store.get(client) or {}).get(PRIVATE, {})
+        tensors = named_tensors(model)
+        with torch.no_grad():
+            for name, value in {**own, **self.plan.aggregator.evaluated_weights(client, self)}.items():
+                tensors[name].copy_(value)
+        return model.eval()

@@ -1,0 +1,49 @@
+"""Randomness derived from (seed, purpose, numbers). No generator state is ever saved or shared."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def _sequence(seed: int, purpose: str, numbers: tuple[int, ...]) -> np.random.SeedSequence:
+    # As plain entropy, [1, 2] and [1, 2, 0] would collide; spawn keys do not.
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *numbers))
+
+
+def derive(seed: int, purpose: str, *numbers: int) -> int:
+    """A 32-bit seed, which is all that torch's CPU generator reads."""
+    return int(_sequence(seed, purpose, numbers).generate_state(1)[0])
+
+
+def rng(seed: int, purpose: str, *numbers: int) -> np.random.Generator:
+    return np.random.default_rng(_sequence(seed, purpose, numbers))
+
+
+def seed_globals(seed: int, device: torch.device = CPU) -> None:
+    """Seed the generators that dropout, augmentation and users' data sets draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators for a block, then put them back as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_globals(seed, device)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

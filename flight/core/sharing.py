@@ -1,0 +1,57 @@
+"""Which of a model's tensors go to the server.
+
+A model may set three attributes, each a sequence of whole module paths or tensor names:
+
+- `shared_modules`: only these are shared. Without it, everything is.
+- `private_modules`: these stay with the client and shape its predictions, as a personal head does.
+- `auxiliary_modules`: these stay with the client and serve training alone, as a target network does.
+
+Buffers that are left out of `state_dict` are auxiliary.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from flight.core.weights import named_tensors
+from flight.errors import SetupError, nearest
+
+
+def tensors_under(model: nn.Module, paths: Iterable[str]) -> set[str]:
+    """Names of the tensors at or below whole paths: "decoder" does not match "head.decoder"."""
+    every = list(
+        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    )
+    known = {name for name, _ in chain(model.named_modules(remove_duplicate=False), every)}
+    paths = [paths] if isinstance(paths, str) else list(paths)
+    for path in paths:
+        if path not in known:
+            raise SetupError(
+                f"{type(model).__name__} has no module or tensor {path!r}.{nearest(path, known)}"
+            )
+    prefixes = tuple(f"{path}." if path else "" for path in paths)
+    found = {id(tensor) for name, tensor in every if f"{name}.".startswith(prefixes)}
+    return {name for name, tensor in named_tensors(model).items() if id(tensor) in found}
+
+
+def auxiliary_names(model: nn.Module) -> set[str]:
+    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    unsaved = {name for name, tensor in named_tensors(model).items() if id(tensor) not in saved}
+    return unsaved | tensors_under(model, getattr(model, "auxiliary_modules", ()))
+
+
+def statistics_names(model: nn.Module) -> set[str]:
+    """Names of BatchNorm's running statistics and counters."""
+    return {
+        name
+        for path, module in model.named_modules()
+        if isinstance(module, _BatchNorm)
+        for name, _ in module.named_buffers(prefix=path)
+    }
+
+
+def shared_names(model: nn.Module) -> set[str]:
+    shared = tensors_under(model, getattr(model, "shared_modules", ("",)))
+    return shared - tensors_under(model, getattr(model, "private_modules", ())) - auxiliary_names(model)

@@ -1,0 +1,82 @@
+"""What a client rule sees of one client's turn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flight.core import seeding
+from flight.core.local import LocalTraining
+from flight.core.recorder import Recorder
+from flight.core.weights import Weights
+
+# Entries of a client's state that flight itself keeps.
+PRIVATE = "private"  # tensors that were not sent, by name
+OPTIMIZER = "optimizer"
+
+
+@dataclass
+class Visit:
+    """One client's training in one round, or its answer to one query.
+
+    Attributes:
+        client: The client's id, or None when work on the global model is shared out.
+        round: The round's number, from 1.
+        seed: The run's seed.
+        data: The client's training data.
+        weights: What the server sent. Read-only.
+        state: A copy of the client's state, on `device`. What rules leave here comes back in its next visit.
+        messages: What callbacks sent with `Round.send`, by key. Read-only.
+        local: The budget. A rule may replace it in `on_receive`.
+        schedule: (rounds done, length) of the learning-rate schedule. A rule may replace it in `on_receive`.
+        scratch: For a rule's working values; gone after the visit.
+    """
+
+    client: int | None
+    round: int
+    seed: int
+    data: Any
+    weights: Weights
+    state: dict[str, Any]
+    messages: dict[str, Any]
+    local: LocalTraining
+    schedule: tuple[int, int]
+    device: torch.device
+    scratch: dict[str, Any] = field(default_factory=dict)
+    recorder: Recorder = field(default_factory=Recorder)
+    stepping: torch.optim.Optimizer | None = None
+    _trained: dict[int, list[tuple[str, nn.Parameter]]] = field(default_factory=dict)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Report a number under exactly this name. Several values in a visit are averaged."""
+        self.recorder.add(name, value)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on the seed, the purpose, the round and the client."""
+        return seeding.rng(self.seed, purpose, self.round, self.client or 0)
+
+    def trained_parameters(self, model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+        """The shared parameters that are being trained, by name.
+
+        In `adjust_gradients` these are the ones that the optimiser is about to step, each with a gradient:
+        zero, if the loss did not use it.
+        """
+        optimizer = self.stepping
+        if id(optimizer) not in self._trained:
+            chosen = [(name, p) for name, p in model.named_parameters() if name in self.weights.parameters]
+            if optimizer is not None:
+                stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+                chosen = [(name, p) for name, p in chosen if id(p) in stepped]
+            self._trained[id(optimizer)] = chosen
+        for name, parameter in self._trained[id(optimizer)]:
+            if optimizer is not None and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            yield name, parameter
+
+    def delta(self, model: nn.Module) -> Tensor:
+        """The model's shared parameters minus those sent, as a new flat vector."""
+        parameters = dict(model.named_parameters())
+        return self.weights.subtract_from([parameters[name] for name in self.weights.layout.names])

@@ -1,0 +1,83 @@
+"""What the built-in image models have in common."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from flight.errors import SetupError
+from flight.models.heads import Encoder
+from flight.models.optimizer import Optimizer
+
+Augmentation = Callable[[Tensor], Tensor]
+MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+class ImageModel(LightningModule):
+    """A module with an optimiser, and an augmentation that works on whole batches on the training device."""
+
+    def __init__(self, augment: Augmentation | None, optimizer: MakeOptimizer) -> None:
+        super().__init__()
+        self.augment = augment
+        self.make_optimizer = optimizer
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.make_optimizer(self.parameters())
+
+
+class SelfSupervised(ImageModel):
+    """Learns from two views of each image. A batch is images, or (images, labels) whose labels go unread.
+
+    Without `augment`, the data set supplies the views: ((view 1, view 2), labels).
+    """
+
+    uses_labels = False
+    smallest_batch = 2
+
+    def __init__(
+        self, encoder: Encoder, augment: Augmentation | None, optimizer: MakeOptimizer | None
+    ) -> None:
+        super().__init__(augment, optimizer or Optimizer())
+        self.encoder = encoder
+
+    @property
+    def evaluated_encoder(self) -> Encoder:
+        return self.encoder
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.evaluated_encoder.backbone
+
+    def encode(self, images: Tensor) -> Tensor:
+        """The backbone's features."""
+        return self.backbone(images)
+
+    def project(self, features: Tensor) -> Tensor:
+        """The projector's output for the backbone's features."""
+        return self.evaluated_encoder.projector(features)
+
+    def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        images = batch if isinstance(batch, Tensor) else batch[0]
+        if not isinstance(images, Tensor):
+            x1, x2 = images
+        elif self.augment is not None:
+            x1, x2 = self.augment(images), self.augment(images)
+        else:
+            raise SetupError(
+                f"{type(self).__name__} needs two views of each image: "
+                "pass augment=flight.data.Augment(), or let the data set give a pair of views."
+            )
+        loss = self.loss(x1, x2)
+        self.log("train/loss", loss, batch_size=len(x1))
+        return loss
+
+
+@torch.no_grad()
+def follow(target: nn.Module, online: nn.Module, momentum: float) -> None:
+    """Move the target's parameters towards the online network's. Its BatchNorm statistics stay its own."""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), 1 - momentum)

@@ -1,0 +1,42 @@
+"""Projectors and predictors, and the encoder that joins a backbone to its projector."""
+
+from torch import Tensor, nn
+
+from flight.errors import SetupError, check_count
+
+SMALL_HEADS = (256, 64)
+PUBLISHED_HEADS = (4096, 2048)
+
+
+def mlp_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs)
+    )
+
+
+def width_of(backbone: nn.Module) -> int:
+    width = getattr(backbone, "width", None)
+    if not isinstance(width, int):
+        raise SetupError(f"Give {type(backbone).__name__} an attribute `width`: the length of its features.")
+    return width
+
+
+def head_sizes(
+    backbone: nn.Module, hidden: int | None, out: int | None, published: tuple[int, int] = PUBLISHED_HEADS
+) -> tuple[int, int]:
+    """The sizes asked for, else the published ones for a backbone as wide as a ResNet, else small ones."""
+    default = published if width_of(backbone) >= 512 else SMALL_HEADS
+    sizes = (default[0] if hidden is None else hidden, default[1] if out is None else out)
+    check_count("model.hidden", sizes[0])
+    check_count("model.out", sizes[1])
+    return sizes
+
+
+class Encoder(nn.Module):
+    def __init__(self, backbone: nn.Module, projector: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.projector = projector
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.projector(self.backbone(images))

@@ -1,0 +1,35 @@
+"""SimSiam (Chen and He, 2021) and its form without a predictor."""
+
+from torch import Tensor, nn
+
+from flight.errors import check_choice
+from flight.models.base import Augmentation, MakeOptimizer, SelfSupervised
+from flight.models.heads import Encoder, head_sizes, mlp_head, width_of
+from flight.models.losses import simsiam_loss, symmetric_loss
+
+
+class SimSiam(SelfSupervised):
+    """One encoder sees both views. With `predictor="none"` this is the Symmetric model of Zhuang et al."""
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        *,
+        augment: Augmentation | None = None,
+        optimizer: MakeOptimizer | None = None,
+        hidden: int | None = None,
+        out: int | None = None,
+        predictor: str = "mlp",
+        stop_gradient: bool = True,
+    ) -> None:
+        check_choice("model.predictor", predictor, ("mlp", "none"))
+        hidden, out = head_sizes(backbone, hidden, out)
+        super().__init__(Encoder(backbone, mlp_head(width_of(backbone), hidden, out)), augment, optimizer)
+        self.predictor = mlp_head(out, hidden, out) if predictor == "mlp" else None
+        self.stop_gradient = stop_gradient
+
+    def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
+        z1, z2 = self.encoder(x1), self.encoder(x2)
+        if self.predictor is None:
+            return symmetric_loss(z1, z2, stop_gradient=self.stop_gradient)
+        return simsiam_loss(self.predictor(z1), self.predictor(z2), z1, z2, stop_gradient=self.stop_gradient)

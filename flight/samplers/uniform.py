@@ -1,0 +1,23 @@
+"""The usual choice of clients."""
+
+from flight.core import Round, Sampler
+
+
+class Uniform(Sampler):
+    """Distinct clients, all equally likely, weighted by their share of the cohort's examples.
+
+    That is biased when sizes differ. With `unbiased`, a weight is the client's share of all examples over its
+    chance of being drawn, and a round's weights need not sum to 1.
+    """
+
+    def __init__(self, unbiased: bool = False) -> None:
+        self.unbiased = unbiased
+
+    def sample(self, round: Round) -> dict[int, float]:
+        plan = round.run.plan
+        drawn = round.rng("sample").choice(plan.clients, plan.clients_per_round, replace=False).tolist()
+        if self.unbiased:
+            total = sum(plan.sizes) * plan.clients_per_round / plan.clients
+        else:
+            total = sum(plan.sizes[client] for client in drawn)
+        return {client: plan.sizes[client] / total for client in drawn}
