@@ -1,0 +1,15 @@
+# For digits, which a flip or a small crop would turn into something else.
+name: gentle
+crop_min: 0.7  # least share of the area that a resized crop keeps; 1 turns it off
+crop_aspect: 1.3333333333333333  # a crop's width over height lies between this and its inverse
+flip: 0.0  # probability of a horizontal flip
+pad: 0  # black pixels added on each side before a crop of the old size
+pad_probability: 1.0
+rotation: 15.0  # most degrees either way
+jitter: 0.0  # probability of the next four together, in random order
+brightness: 0.0
+contrast: 0.0
+saturation: 0.0
+hue: 0.0
+greyscale: 0.0  # probability
+blur: 0.0  # probability

@@ -1,0 +1,3 @@
+name: natural
+holdout: 0.0  # fraction of its images that each client keeps for validation
+set_aside: 0.0  # labelled fraction removed before partitioning, for fine-tuning

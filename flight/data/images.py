@@ -1,0 +1,160 @@
+"""Sets of images that share their pixels and serve whole batches."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from flight.data.pixels import BLOCK_BYTES, Pixels
+from flight.errors import SetupError
+
+UNLABELLED = -1
+Integers = Tensor | np.ndarray | Sequence[int]
+# Dividing by a tensor spares wrapping a number in one at each batch, and its type fixes the result's.
+_WHITE = torch.tensor(255.0, dtype=torch.float32, device="cpu")
+
+
+class ImageSet(Dataset[tuple[Tensor, int]]):
+    """Images of one size with their labels, where -1 means unlabelled.
+
+    `pixels` is uint8, (images, channels, height, width). `rows` chooses among them, and `labels` has
+    one entry for each chosen image. A memory-mapped set is pickled by its path.
+    """
+
+    def __init__(
+        self,
+        pixels: Tensor | np.ndarray | Pixels,
+        labels: Integers | None = None,
+        rows: Integers | None = None,
+    ) -> None:
+        if not isinstance(pixels, Pixels):
+            pixels = Pixels(torch.as_tensor(pixels).cpu().contiguous())
+        stored = pixels.tensor
+        if stored.dtype != torch.uint8 or stored.ndim != 4:
+            raise SetupError(
+                f"Pixels are {stored.dtype} of shape {tuple(stored.shape)}: "
+                "give uint8 of shape (images, channels, height, width)."
+            )
+        self._pixels = pixels
+        self._rows = torch.arange(len(stored)) if rows is None else _integers(rows, "Rows")
+        self.labels = (
+            torch.full_like(self._rows, UNLABELLED) if labels is None else _integers(labels, "Labels")
+        )
+        if len(self.labels) != len(self._rows):
+            raise SetupError(f"{len(self.labels)} labels for {len(self._rows)} images: give one for each.")
+        self._placed = (stored, self._rows, self.labels)
+
+    def __len__(self) -> int:
+        return self._rows.shape[0]
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self._pixels.tensor[int(self._rows[index])] / _WHITE, int(self.labels[index])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageSet, (self._pixels, self.labels, self._rows)
+
+    def __repr__(self) -> str:
+        return f"ImageSet({len(self)} images of {'x'.join(map(str, self.shape))})"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of one image."""
+        _, channels, height, width = self._pixels.tensor.shape
+        return channels, height, width
+
+    @property
+    def labelled(self) -> bool:
+        """Whether every image has a label."""
+        return bool((self.labels >= 0).all())
+
+    @property
+    def device(self) -> torch.device:
+        """Where `batch` puts its result. `labels` and single items are always on the CPU."""
+        return self._placed[0].device
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Fresh float32 images (batch, channels, height, width) in [0, 1], and their int64 labels."""
+        pixels, rows, labels = self._placed
+        if not (indices.is_cpu and rows.is_cpu):
+            indices = indices.to(rows.device, non_blocking=rows.is_cuda)
+        images = pixels.index_select(0, rows.index_select(0, indices)).float()
+        return images.div_(_WHITE), labels.index_select(0, indices)
+
+    def subset(self, indices: Integers) -> "ImageSet":
+        """The images at `indices`, in that order, without a copy of their pixels."""
+        chosen = _integers(indices, "Indices")
+        part = ImageSet(self._pixels, self.labels[chosen], self._rows[chosen])
+        return part.to(self.device)
+
+    def to(self, device: torch.device | str) -> "ImageSet":
+        """This set with its pixels on `device`, or on the CPU if they would crowd it.
+
+        The pixels are moved once for all the subsets that share them.
+        """
+        pixels = self._pixels.on(torch.device(device))
+        if pixels is self._placed[0]:
+            return self
+        moved = ImageSet(self._pixels, self.labels, self._rows)
+        rows, labels = (
+            values.to(pixels.device, non_blocking=pixels.is_cuda) for values in (self._rows, self.labels)
+        )
+        moved._placed = (pixels, rows, labels)
+        return moved
+
+    def fingerprint(self) -> str:
+        """A hash of the shared pixels, of which images this set holds, and of their labels."""
+        digest = hashlib.sha256(f"{self._pixels.digest()}{self.shape}".encode())
+        digest.update(self._rows.numpy().tobytes() + self.labels.numpy().tobytes())
+        return digest.hexdigest()
+
+    def statistics(self) -> tuple[list[float], list[float]]:
+        """Mean and standard deviation of each channel, on the scale of `batch`.
+
+        Sums are whole numbers, so neither order nor threads change them. A constant channel has
+        deviation 0.
+        """
+        channels, height, width = self.shape
+        if not len(self):
+            raise SetupError("An empty set of images has no statistics.")
+        counts = torch.zeros(channels, 256, dtype=torch.int64)
+        for rows in self._rows.sort().values.split(max(1, BLOCK_BYTES // math.prod(self.shape))):
+            block = self._pixels.tensor.index_select(0, rows)
+            for channel in range(channels):
+                counts[channel] += torch.bincount(block[:, channel].flatten(), minlength=256)
+        total = len(self) * height * width
+        sums, squares = ((counts * torch.arange(256) ** power).sum(dim=1).tolist() for power in (1, 2))
+        spreads = [math.sqrt(total * square - one**2) for one, square in zip(sums, squares, strict=True)]
+        return [one / total / 255 for one in sums], [spread / total / 255 for spread in spreads]
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """What `load_images` found.
+
+    `knn_bank` and `knn_queries` hold labelled images only, and are None together. `sites` names the
+    site of each training image. `fingerprint` covers the whole source as decoded, whatever the seed
+    and the limits. `report` is for people; `record` holds the same facts in full, for JSON.
+    """
+
+    train: ImageSet
+    test: ImageSet | None = None
+    knn_bank: ImageSet | None = None
+    knn_queries: ImageSet | None = None
+    classes: list[str] = field(default_factory=list)
+    sites: list[str] | None = field(default=None, repr=False)
+    fingerprint: str = ""
+    report: list[str] = field(default_factory=list, repr=False)
+    record: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def _integers(values: Integers, what: str) -> Tensor:
+    tensor = torch.as_tensor(np.ascontiguousarray(values) if not isinstance(values, Tensor) else values)
+    if tensor.ndim != 1 or (len(tensor) and (tensor.is_floating_point() or tensor.dtype == torch.bool)):
+        raise SetupError(f"{what} are {tensor.dtype} of shape {tuple(tensor.shape)}: give a row of integers.")
+    return tensor.to("cpu", torch.int64)

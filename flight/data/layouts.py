@@ -1,0 +1,114 @@
+"""What the levels of a tree of folders mean: splits, sites or classes."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from flight.data.checks import listed
+from flight.data.listing import split_named
+from flight.errors import SetupError
+
+# The names of the folders above an image, from the top; and the meaning of each level.
+Folders = tuple[str, ...]
+Layout = tuple[str, ...]
+LEVELS = ("split", "site", "class", "any")
+_SITE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|device|user|node)([-_ ]?\d+|[-_ ]\w)", re.I)
+_BATCH = re.compile(r"(batch|part|day|run|fold|session)[-_ ]?\d+|(19|20)\d\d([-_]\d\d){0,2}", re.I)
+
+
+def parse_layout(text: object, setting: str) -> Layout:
+    levels = () if text == "flat" else tuple(str(text).split("/"))
+    if set(levels) - set(LEVELS) or any(levels.count(level) > 1 for level in LEVELS[:3]):
+        raise SetupError(
+            f"{setting}={text}: use auto, flat, or the folder levels from the top, such as class, "
+            "split/class, site/class or site. A level called any is passed over."
+        )
+    return levels
+
+
+def spelt(layout: Layout) -> str:
+    return "/".join(layout) or "flat"
+
+
+def detect_layout(folders: Collection[Folders], setting: str = "data.layout") -> Layout:
+    """The layout of the folders that hold images. A tree that can be read in two ways is refused."""
+    return _Detector(setting).detect(set(folders), ())
+
+
+class _Detector:
+    def __init__(self, setting: str) -> None:
+        self.setting = setting
+
+    def detect(self, folders: set[Folders], above: Layout) -> Layout:
+        """Decide the top level of `folders`, which lie under the levels `above`, and go on below it."""
+        tops = sorted({path[0] for path in folders if path})
+        below = {path[1:] for path in folders if path}
+        if not tops:
+            return above if set(above) - {"any"} else ()
+        if () in folders:
+            guess = "split/class" if "split" not in above and any(map(split_named, tops)) else "class"
+            raise self.ambiguous(
+                f"some images lie beside the folders {listed(tops)}",
+                above,
+                {guess: "to go by the folders", "": "to use every image without a label"},
+            )
+        if "split" not in above and (splits := [name for name in tops if split_named(name)]):
+            if others := [name for name in tops if name not in splits]:
+                raise self.ambiguous(
+                    f"split names ({listed(splits)}) stand beside other folders ({listed(others)})",
+                    above,
+                    {"split/class": "to leave the others out", "class": "if all are classes"},
+                )
+            trained = {path[1:] for path in folders if split_named(path[0]) == "train"}
+            # Unlabelled training images may come with labelled test images.
+            return self.detect(trained if trained - {()} else below - {()}, (*above, "split"))
+        if len(tops) == 1 and not _SITE.fullmatch(tops[0]):
+            if "split" in above and below == {()}:
+                return (*above, "class")
+            return self.detect(below, (*above, "any"))
+        if "site" in above:
+            return (*above, "class")
+        return self.sites_or_classes(folders, tops, above)
+
+    def sites_or_classes(self, folders: set[Folders], tops: list[str], above: Layout) -> Layout:
+        children: dict[str, set[str]] = defaultdict(set)
+        for path in folders:
+            children[path[0]].update(path[1:2])
+        seconds = Counter(name for names in children.values() for name in names)
+        holding = {path[0] for path in folders if len(path) == 1}
+        named_as_sites = all(map(_SITE.fullmatch, tops))
+        question = f"{listed(tops)} could be classes or sites"
+
+        if "split" not in above and any(map(split_named, seconds)):
+            if not holding and all(map(split_named, seconds)) and any(len(path) > 2 for path in folders):
+                layout = self.detect({path[1:] for path in folders}, (*above, "site"))
+                if "class" in layout:
+                    return layout
+            choices = {"class/split": "if they are classes", "site/split": "if they are sites"}
+            if not all(map(split_named, seconds)):
+                choices = {"site/split/class": "for sites with splits", "site/class": "for sites without"}
+            raise self.ambiguous(question, above, choices)
+        if len(seconds) <= 1 and not named_as_sites:
+            if not holding and len({path[2:3] for path in folders}) > 1:
+                choices = {"class": "if they are classes", "site/any/class": "if they are sites"}
+                raise self.ambiguous(question, above, choices)
+            return (*above, "class")
+        shared = any(count > 1 for count in seconds.values())
+        if holding and not named_as_sites and not shared:
+            if all(len(children[top]) == 1 for top in tops if top not in holding):
+                return (*above, "class")
+        elif not holding and len(seconds) > 1:
+            batches = all(_SITE.fullmatch(name) or _BATCH.fullmatch(name) for name in seconds)
+            if (shared or named_as_sites) and not batches:
+                return (*above, "site", "class")
+        choices = {"class": "if they are classes", "site": "if they are sites without labels"}
+        if len(seconds) > 1:
+            choices["site/class"] = f"if they are sites with the classes {listed(sorted(seconds), 3)}"
+        raise self.ambiguous(question, above, choices)
+
+    def ambiguous(self, cause: str, above: Layout, choices: dict[str, str]) -> SetupError:
+        offers = (
+            f"{self.setting}={spelt((*above, *filter(None, levels.split('/'))))} {reason}"
+            for levels, reason in choices.items()
+        )
+        return SetupError(f"The layout of the folders is ambiguous: {cause}. Set {', or '.join(offers)}.")

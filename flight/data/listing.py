@@ -1,0 +1,48 @@
+"""The files of a folder or manifest, with what is known of each before it is opened."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SET = re.compile(r"[-_ ]?(set|data|images)$")
+
+
+class Entry(NamedTuple):
+    """`file` has forward slashes and starts from the listing's base. `row` is its row in a manifest."""
+
+    file: str
+    label: str | None = None
+    site: str | None = None
+    split: str = "train"
+    row: int | None = None
+
+
+@dataclass
+class Listing:
+    base: Path
+    entries: list[Entry]
+    report: list[str] = field(default_factory=list)
+    record: dict[str, Any] = field(default_factory=dict)
+
+
+def split_named(name: str) -> str | None:
+    """train, val or test, if `name` is one of their usual names in any letter case."""
+    return SPLITS.get(_SET.sub("", name.strip().casefold()))
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter; other systems do not. Names compare in one form."""
+    return unicodedata.normalize("NFC", name)
+
+
+def file_order(file: str) -> tuple[str, ...]:
+    """A sorting key that depends on neither the file system nor, short of a tie, the extension."""
+    *folders, name = composed(file).split("/")
+    return "\0".join(folders), name.rpartition(".")[0] or name, name, file

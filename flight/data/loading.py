@@ -1,0 +1,105 @@
+"""One entry point for every source of images."""
+
+import os
+from pathlib import Path
+
+from flight.data import builtin
+from flight.data.cache import cache_folder
+from flight.data.checks import as_path, check_flag, check_fraction, check_unused, printable
+from flight.data.folder import read_folder
+from flight.data.forms import Form
+from flight.data.images import ImageData
+from flight.data.own import load_listing
+from flight.data.splits import split_source
+from flight.errors import SetupError, check_choice, check_count
+
+_OWN = (
+    "root",
+    "test_fraction",
+    "test_split",
+    "labelled_root",
+    "labelled_layout",
+    "skip_unreadable",
+    "fit",
+    "background",
+    "pixel_min",
+    "pixel_max",
+)
+_SETTINGS = {
+    "digits": (),
+    **dict.fromkeys(builtin.TORCHVISION, ("root",)),
+    "folder": (*_OWN, "layout"),
+    "manifest": (*_OWN, "encoding", "path_column", "label_column", "client_column", "split_column"),
+}
+
+
+def load_images(
+    name: str,
+    *,
+    seed: int = 0,
+    root: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    test_limit: int | None = None,
+    size: int | None = None,
+    channels: int | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    download: bool = True,
+    layout: str = "auto",
+    test_fraction: float = 0.2,
+    test_split: str = "auto",
+    labelled_root: str | os.PathLike[str] | None = None,
+    labelled_layout: str = "auto",
+    skip_unreadable: bool = False,
+    fit: str = "crop",
+    background: str = "white",
+    pixel_min: float | None = None,
+    pixel_max: float | None = None,
+    encoding: str | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    client_column: str | None = None,
+    split_column: str | None = None,
+) -> ImageData:
+    """Load digits, mnist, fashion_mnist, cifar10, cifar100, a folder or a manifest.
+
+    The keywords are the `data.*` settings, which conf/data/ and docs/data.md describe. `seed` chooses
+    the images that `limit` keeps and, where the source has no test split, those held out.
+    """
+    check_choice("data", name, _SETTINGS)
+    check_unused(load_images, locals(), "data", name, _SETTINGS)
+    check_count("seed", seed, least=0)
+    for setting, value in (("data.limit", limit), ("data.test_limit", test_limit)):
+        if value is not None:
+            check_count(setting, value)
+    check_flag("data.download", download)
+    check_flag("data.skip_unreadable", skip_unreadable)
+    check_fraction("data.test_fraction", test_fraction)
+    check_choice("data.test_split", test_split, ("auto", "test", "val"))
+    form = Form(size, channels, fit, background, pixel_min, pixel_max)
+    folder = cache_folder(cache)
+    place = None if root is None else as_path("data.root", root)
+
+    if name == "digits":
+        source = builtin.load_digits(form, folder)
+    elif name in builtin.TORCHVISION:
+        source = builtin.load_published(name, place, download, form, folder)
+    else:
+        if place is None:
+            raise SetupError(f"data={name} needs data.root, the path of the {name}.")
+        _check_kind(name, place)
+        if name == "folder":
+            listing = read_folder(place, layout)
+        else:
+            raise SetupError("data=manifest is not available.")
+        source = load_listing(listing, form, folder, test_split, skip_unreadable)
+    return split_source(source, seed, test_fraction, limit, test_limit)
+
+
+def _check_kind(name: str, root: Path) -> None:
+    if not os.path.exists(root):
+        raise SetupError(f"data.root: {printable(root)} does not exist. Check the path.")
+    if root.is_dir() != (name == "folder"):
+        remedy = "a folder. Name the CSV or TSV file, or use data=folder"
+        if name == "folder":
+            remedy = "a file. Name a folder, unpack an archive first, or use data=manifest for a table"
+        raise SetupError(f"data.root: {printable(root)} is {remedy}.")

@@ -1,0 +1,30 @@
+"""A decoded source of images, before any hold-out or limit."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flight.data.images import ImageSet
+
+
+@dataclass
+class Source:
+    """`tested` marks the images of the source's own test split. `sites`, `files` and `hashes` (of the
+    decoded pixels) have an entry for each image too, where the source has them."""
+
+    images: ImageSet
+    tested: np.ndarray
+    classes: list[str]
+    sites: list[str | None] | None = None
+    files: list[str] | None = None
+    hashes: np.ndarray | None = None
+    report: list[str] = field(default_factory=list)
+    record: dict[str, Any] = field(default_factory=dict)
+
+    def fingerprint(self) -> str:
+        """A hash of what training can see. File names and formats play no part."""
+        described = json.dumps([self.images.fingerprint(), self.classes, self.sites])
+        return hashlib.sha256(described.encode() + self.tested.tobytes()).hexdigest()

@@ -1,0 +1,154 @@
+"""From a decoded source to training and test images."""
+
+import hashlib
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flight.core.seeding import rng
+from flight.data.checks import listed, printable
+from flight.data.images import ImageData
+from flight.data.source import Source
+from flight.data.subsets import held_out, limited
+from flight.errors import SetupError
+
+
+def split_source(
+    source: Source, seed: int, test_fraction: float, limit: int | None, test_limit: int | None
+) -> ImageData:
+    """Hold out a test set if the source has none, apply the limits, and report what is odd."""
+    labels = source.images.labels.numpy()
+    codes = {site: code for code, site in enumerate(sorted(set(source.sites or []), key=str))}
+    sites = np.array([codes[site] for site in source.sites]) if source.sites else np.zeros_like(labels)
+    report, record = list(source.report), dict(source.record)
+
+    train, test = np.flatnonzero(~source.tested), np.flatnonzero(source.tested & (labels >= 0))
+    if not len(train):
+        raise SetupError("No training image is left. Check the training split under data.root.")
+    if unlabelled := int(source.tested.sum()) - len(test):
+        report.append(f"{unlabelled} test images have no label and are not used.")
+    if not len(test) and test_fraction and (labels[train] >= 0).any():
+        test = train[held_out(labels[train], sites[train], test_fraction, rng(seed, "test holdout"))]
+        train = np.setdiff1d(train, test)
+        report.append(
+            f"No labelled test split: {len(test)} images are held out (data.test_fraction, by seed)."
+        )
+        record["holdout"] = {"fraction": test_fraction, "seed": seed, "files": _files(source, test)}
+    _note_duplicates(source, train, test, report, record)
+
+    # Every seed is scored on the same part of a test split.
+    limits = (("limit", train, limit, seed), ("test_limit", test, test_limit, 0))
+    kept = []
+    for setting, rows, most, key in limits:
+        if most is not None and most < len(rows):
+            report.append(f"data.{setting} keeps {most} of {len(rows)} images.")
+            rows = rows[limited(labels[rows], sites[rows], most, rng(key, setting))]
+        elif most is not None and most > len(rows):
+            report.append(
+                f"data.{setting}={most} is more than there are, so all {len(rows)} images are kept."
+            )
+        kept.append(rows)
+    train, test = kept
+
+    bank = train[labels[train] >= 0]
+    shape = " x ".join(map(str, source.images.shape))
+    report.append(f"Images: {len(train)} for training and {len(test)} for testing, each {shape}")
+    record.update(train=len(train), test=len(test), shape=list(source.images.shape), classes=source.classes)
+    _note_classes(source, labels[train], labels[test], report, record)
+    scored = bool(len(bank) and len(test))
+    train_set = source.images.subset(train)
+    test_set = source.images.subset(test) if len(test) else None
+    return ImageData(
+        train=train_set,
+        test=test_set,
+        knn_bank=(train_set if len(bank) == len(train) else source.images.subset(bank)) if scored else None,
+        knn_queries=test_set if scored else None,
+        classes=source.classes,
+        sites=_training_sites(source, train, report),
+        fingerprint=source.fingerprint(),
+        report=report,
+        record=record,
+    )
+
+
+def with_labelled_set(data: ImageData, labelled: ImageData) -> ImageData:
+    """Unlabelled training images, scored on another set."""
+    if labelled.knn_bank is None:
+        raise SetupError(
+            "data.labelled_root gives no labelled training and test images. It needs a folder for each "
+            "class or a label column, and a test split or a data.test_fraction above 0."
+        )
+    return replace(
+        data,
+        test=None,
+        knn_bank=labelled.knn_bank,
+        knn_queries=labelled.knn_queries,
+        classes=labelled.classes,
+        fingerprint=hashlib.sha256((data.fingerprint + labelled.fingerprint).encode()).hexdigest(),
+        report=[
+            *data.report,
+            "Scores come from data.labelled_root:",
+            *(f"  {line}" for line in labelled.report),
+        ],
+        record={**data.record, "labelled": labelled.record},
+    )
+
+
+def _files(source: Source, rows: np.ndarray) -> list[str]:
+    return [source.files[row] for row in rows] if source.files else []
+
+
+def _note_duplicates(
+    source: Source, train: np.ndarray, test: np.ndarray, report: list[str], record: dict[str, Any]
+) -> None:
+    if source.hashes is None or source.files is None:
+        return
+    trained = dict(zip(source.hashes[train].tolist(), _files(source, train), strict=True))
+    tested = zip(source.hashes[test].tolist(), _files(source, test), strict=True)
+    record["duplicates"] = [{"train": trained[key], "test": file} for key, file in tested if key in trained]
+    if pairs := [f"{pair['test']} = {pair['train']}" for pair in record["duplicates"]]:
+        report.append(
+            f"Warning: {len(pairs)} test images have duplicates among the training images, which flatters "
+            f"scores: {listed(pairs, 3)}"
+        )
+
+
+def _note_classes(
+    source: Source, train: np.ndarray, test: np.ndarray, report: list[str], record: dict[str, Any]
+) -> None:
+    trained, tested = (
+        Counter(source.classes[label] for label in part.tolist() if label >= 0) for part in (train, test)
+    )
+    if not trained:
+        report.append("The training images have no labels.")
+    else:
+        counts = (f"{name} ({trained[name]})" for name in source.classes)
+        report.append(f"Classes: {len(source.classes)}, with training images: {listed(counts, 12)}")
+        if unlabelled := len(train) - trained.total():
+            report.append(f"{unlabelled} training images have no label and stay out of the kNN bank.")
+    if trained and tested:
+        if not trained.keys() & tested.keys():
+            raise SetupError(
+                f"The training classes ({listed(sorted(trained))}) and the test classes "
+                f"({listed(sorted(tested))}) have none in common. Check their names and data.limit."
+            )
+        record["classes_only_in_test"] = sorted(tested.keys() - trained.keys())
+        record["classes_only_in_train"] = sorted(trained.keys() - tested.keys())
+        if names := record["classes_only_in_test"]:
+            report.append(f"Warning: classes seen only in test, which always count as wrong: {listed(names)}")
+        if names := record["classes_only_in_train"]:
+            report.append(f"Classes with no test image: {listed(names)}")
+
+
+def _training_sites(source: Source, train: np.ndarray, report: list[str]) -> list[str] | None:
+    if source.sites is None:
+        return None
+    sites = [str(source.sites[row]) for row in train]
+    sizes = Counter(sites)
+    counts = (f"{printable(site)} ({sizes[site]})" for site in sorted(sizes))
+    report.append(f"Sites: {len(sizes)}, with training images: {listed(counts, 12)}")
+    if lost := sorted({site for site in source.sites if site is not None} - sizes.keys()):
+        report.append(f"Warning: sites with no training image, which are not clients: {listed(lost)}")
+    return sites

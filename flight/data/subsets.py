@@ -1,0 +1,71 @@
+"""Seeded subsets that keep the shares of the classes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flight.core.seeding import rng
+from flight.data.images import Integers
+from flight.errors import SetupError, check_count, check_range
+
+
+def labelled_subset(labels: Integers, fraction: float, seed: int) -> Tensor:
+    """Ascending indices of `fraction` of each class, rounded, and of at least one image of each.
+
+    Unlabelled images are never chosen. With one seed, a smaller fraction lies inside a larger one.
+    """
+    check_range("fraction", fraction, 0, 1)
+    check_count("seed", seed, least=0)
+    values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    if fraction == 0:
+        return torch.empty(0, dtype=torch.int64)
+    if not (values >= 0).any():
+        raise SetupError("A labelled subset needs labels, and these images have none.")
+    groups = shuffled_groups(values, rng(seed, "labelled subset"))
+    chosen = [group[: max(1, round(fraction * len(group)))] for group in groups if values[group[0]] >= 0]
+    return torch.from_numpy(np.sort(np.concatenate(chosen)))
+
+
+def shuffled_groups(labels: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+    """For each label that occurs, from the lowest, its indices in random order."""
+    order = generator.permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def spread_sample(strata: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """`count` indices, of which each stratum gets its exact share, rounded up or down at random."""
+    total = len(strata)
+    order = np.lexsort((generator.random(total), strata))
+    return order[(np.arange(count) * total + generator.integers(total)) // max(count, 1)]
+
+
+def limited(labels: np.ndarray, sites: np.ndarray, limit: int, generator: np.random.Generator) -> np.ndarray:
+    """Ascending indices of `limit` images. A rare class keeps one image if the limit allows."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    quotas, remainders = np.divmod(sizes * limit, len(labels))
+    quotas[np.lexsort((generator.random(len(sizes)), -remainders))[: limit - quotas.sum()]] += 1
+    if limit >= len(sizes):
+        for rare in np.flatnonzero(quotas == 0):
+            quotas[quotas.argmax()] -= 1
+            quotas[rare] = 1
+    return _take(labels, sites, quotas, generator)
+
+
+def held_out(
+    labels: np.ndarray, sites: np.ndarray, fraction: float, generator: np.random.Generator
+) -> np.ndarray:
+    """Ascending indices of `fraction` of each class. A class of two or more ends up on both sides."""
+    values, sizes = np.unique(labels, return_counts=True)
+    quotas = np.minimum(np.maximum(np.rint(fraction * sizes).astype(np.int64), 1), sizes - 1)
+    return _take(labels, sites, np.where(values >= 0, quotas, 0), generator)
+
+
+def _take(
+    labels: np.ndarray, sites: np.ndarray, quotas: np.ndarray, generator: np.random.Generator
+) -> np.ndarray:
+    chosen = [
+        group[spread_sample(sites[group], quota, generator)]
+        for group, quota in zip(shuffled_groups(labels, generator), quotas, strict=True)
+    ]
+    return np.sort(np.concatenate(chosen))
