@@ -1,0 +1,271 @@
+"""The server's half of Assign-Then-Contrast."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flight.aggregators.atc import needs
+from flight.aggregators.atc.circles import circles_of, cluster, cosine_distances, rank
+from flight.aggregators.atc.contrast import partners
+from flight.aggregators.atc.mixing import circle_sizes, mix_buffers, mix_in_place, shares
+from flight.aggregators.atc.picture import mixing_picture
+from flight.aggregators.atc.probe import blend, complete
+from flight.aggregators.atc.rule import ORDERS, TARGETS, ATCRule
+from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Weights
+from flight.core.finite import is_finite
+from flight.core.store import OWN
+from flight.core.visit import OPTIMIZER, PRIVATE
+from flight.errors import RunError, SetupError, check_choice, check_count, check_positive, check_range
+
+WEIGHTS = "atc_weights"  # the part of the store that holds the server's copy of a client's shared weights
+PROBE = "atc_probe"  # stored once, under client 0, since a state_dict is written again every round
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class ATC(Aggregator):
+    """Assign-Then-Contrast (Dong et al., 2022): a model per client, moved by the updates most like its own.
+
+    In Assign all clients train on a label-free objective that the server names, and updates are mixed within
+    clusters. In Contrast each trains on its own task, receives the updates of its nearest clients, and draws
+    its representation of a probe set towards theirs. docs/atc.md says what a model must offer.
+
+    Args:
+        assign_rounds: The rounds of Assign; the rest are Contrast. By default half of those first asked for.
+        objectives: Those to assign. By default all that the model names.
+        objective_order: "random" draws one each round after the first; "cycle" takes them in turn.
+        groups: Clusters in Assign.
+        assign_steps: With the next two, replaces that part of `LocalTraining` during Assign.
+        top_k: The size of a circle in Contrast, the client included: one number or one per client. By default
+            everybody, which leaves no negatives and so no contrastive loss.
+        inside_weight: Multiplies the updates from a client's circle; `outside_weight` multiplies the others.
+        weight_by: An update also counts by the "examples" processed in the round, by the client's data set
+            "size", or by the weight from the "sampler".
+        contrast_weight: Multiplies the contrastive loss. With 0 there is no probe set and no report.
+        contrast_cap: At most this many positives, and as many negatives.
+        probe: Public inputs (items, ...) for the model's `represent`, instead of the synthetic set.
+        probe_size: Items in the synthetic set, or the smallest client's size if that is less.
+        probe_batch_size: Items drawn for each step's contrastive loss.
+        primary_share: The part of a synthetic item that comes from one client.
+    """
+
+    _: KW_ONLY
+    assign_rounds: int | None = None
+    objectives: Sequence[str] | None = None
+    objective_order: str = "random"
+    groups: int = 1
+    assign_steps: int | None = None
+    assign_batch_size: int | None = None
+    assign_accumulate: int | None = None
+    top_k: int | Sequence[int] | None = None
+    inside_weight: float = 1.0
+    outside_weight: float = 0.0
+    weight_by: str = "examples"
+    contrast_weight: float = 1.0
+    temperature: float = 1.0
+    contrast_cap: int = 100
+    probe: Tensor | None = None
+    probe_size: int = 256
+    probe_batch_size: int = 32
+    primary_share: float = 0.5
+
+    per_client = True
+
+    def __post_init__(self) -> None:
+        least = {"groups": 1, "contrast_cap": 1, "probe_size": 2, "probe_batch_size": 2}
+        optional = {"assign_rounds": 0, "assign_steps": 1, "assign_batch_size": 1, "assign_accumulate": 1}
+        for name, low in (least | optional).items():
+            if name in least or getattr(self, name) is not None:
+                check_count(f"aggregator.{name}", getattr(self, name), low)
+        check_choice("aggregator.objective_order", self.objective_order, ("random", "cycle"))
+        check_choice("aggregator.weight_by", self.weight_by, ("examples", "size", "sampler"))
+        check_positive("aggregator.inside_weight", self.inside_weight)
+        check_range("aggregator.outside_weight", self.outside_weight, 0)
+        check_range("aggregator.contrast_weight", self.contrast_weight, 0)
+        check_positive("aggregator.temperature", self.temperature)
+        check_range("aggregator.primary_share", self.primary_share, 0, 1)
+        if self.objectives is not None and not (
+            isinstance(self.objectives, list | tuple) and self.objectives
+        ):
+            raise SetupError(f"aggregator.objectives={self.objectives!r}: give a list of one name or more.")
+        if self.probe is not None and not (isinstance(self.probe, Tensor) and self.probe.shape[:1] > (1,)):
+            raise SetupError(
+                "ATC's probe must be a tensor of two items or more, or None for the synthetic set."
+            )
+        self._rule = ATCRule(self.contrast_weight, self.temperature, self.probe_batch_size)
+
+    def rules(self) -> Sequence[ClientRule]:
+        return (self._rule,)
+
+    def setup(self, run: Run) -> None:
+        plan = run.plan
+        self._assign_rounds = plan.schedule_rounds // 2 if self.assign_rounds is None else self.assign_rounds
+        self._top_k = circle_sizes("aggregator.top_k", self.top_k, plan.clients)
+        self._contrasts = self.contrast_weight > 0 and any(
+            1 < k < plan.clients_per_round for k in self._top_k
+        )
+        self._objectives: list[str] = []
+        self._start = run.weights
+        if self._assign_rounds:
+            self._objectives = list(self.objectives or needs.offered_objectives(plan.model))
+            self._start = needs.assign_weights(plan).to(run.device)
+        needs.check_clients(plan, self._start, self._objectives, self._check_contrast(plan))
+        self._handed_over = False
+        self._rankings: dict[int, list[int]] = {}
+        self._probe: list[Tensor] | None = None
+
+    def _check_contrast(self, plan: Plan) -> list[str]:
+        """Refuse a Contrast stage that cannot run, and name the methods that it needs of a model."""
+        if plan.rounds <= self._assign_rounds:
+            return []
+        if plan.local.schedule_ends and plan.schedule_rounds <= self._assign_rounds:
+            raise SetupError(
+                f"The schedule's {plan.schedule_rounds} rounds end within the {self._assign_rounds} of Assign. "
+                f"Set local.schedule_rounds to cover both stages, such as {plan.rounds}."
+            )
+        if not self._contrasts:
+            if self.contrast_weight:
+                logger.warning(
+                    "ATC runs without its contrastive loss, which needs an aggregator.top_k above 1 and below "
+                    f"the {plan.clients_per_round} clients of a round. aggregator.contrast_weight=0 says so."
+                )
+            return []
+        if self.probe is None and min(plan.sizes) < 2:
+            raise SetupError(
+                f"Client {int(np.argmin(plan.sizes))} has one example, and the synthetic set needs two of each. "
+                "Give it more, or set aggregator.contrast_weight=0."
+            )
+        return ["represent", "probe_inputs"] if self.probe is None else ["represent"]
+
+    def state_bytes(self, plan: Plan) -> int:
+        return plan.initial.nbytes
+
+    def weights_for(self, client: int, run: Run) -> Weights:
+        if (stored := run.store.get(client, WEIGHTS)) is not None:
+            return stored.to(run.device)
+        return self._start  # a client that has not trained yet; the hand-over stores every one
+
+    def on_round_start(self, round: Round) -> None:
+        if round.number <= self._assign_rounds:
+            self._assign(round)
+        else:
+            self._contrast(round)
+
+    def _assign(self, round: Round) -> None:
+        turn = round.number - 1
+        if turn and self.objective_order == "random":
+            turn = int(round.rng("atc objective").integers(len(self._objectives)))
+        objective = self._objectives[turn % len(self._objectives)]
+        given = {"batch_size": self.assign_batch_size, "accumulate": self.assign_accumulate}
+        budget: dict[str, int | None] = {name: value for name, value in given.items() if value is not None}
+        if self.assign_steps is not None:
+            budget |= {"steps": self.assign_steps, "epochs": None}
+        schedule = (round.number - 1, self._assign_rounds)
+        for client in round.cohort:
+            round.send(client, ORDERS, {"objective": objective, "budget": budget, "schedule": schedule})
+        round.log("atc/stage", "assign")
+        round.log("atc/objective", objective)
+
+    def _contrast(self, round: Round) -> None:
+        if not self._handed_over:
+            if self._contrasts and self.probe is None:
+                self._synthesise(round)
+            if self._assign_rounds:
+                self._hand_over(round.run)
+            self._handed_over = True
+        done, length = round.number - 1, round.run.plan.schedule_rounds
+        schedule = (done - self._assign_rounds, max(1, length - self._assign_rounds))
+        for client in round.cohort:
+            round.send(client, ORDERS, {"objective": None, "budget": {}, "schedule": schedule})
+        if self._contrasts:
+            self._exchange(round)
+        round.log("atc/stage", "contrast")
+        round.log("atc/objective", "task")
+
+    def _synthesise(self, round: Round) -> None:
+        plan = round.run.plan
+        items = min(self.probe_size, *plan.sizes)
+        primary = torch.from_numpy(round.rng("atc primary").integers(plan.clients, size=items))
+        answers = round.query(self._rule, range(plan.clients), {"inputs": items})
+        blended = blend((answer for _, answer in answers), primary, plan.clients, self.primary_share)
+        round.run.store.put(0, PROBE, complete(blended, round.run))
+
+    def _hand_over(self, run: Run) -> None:
+        """Each client keeps what only Assign shared, and starts Contrast with a fresh optimiser."""
+        for client in range(run.plan.clients):
+            weights = self.weights_for(client, run)
+            state = {key: value for key, value in (run.store.get(client) or {}).items() if key != OPTIMIZER}
+            kept = {name: value for name, value in weights.items() if name not in run.weights}
+            run.store.put(client, OWN, {**state, PRIVATE: {**state.get(PRIVATE, {}), **kept}})
+            run.store.put(client, WEIGHTS, weights.select(run.weights.keys()))
+
+    def _exchange(self, round: Round) -> None:
+        """Have the cohort report on the probe set, and send each client what its loss compares with."""
+        chosen = {
+            client: partners(self._rankings[client], self._top_k[client], self.contrast_cap, round.cohort)
+            for client in round.cohort
+            if client in self._rankings
+        }
+        wanted = {other for near, far in chosen.values() if near and far for other in near + far}
+        if self._probe is None:
+            self._probe = round.run.store.get(0, PROBE) if self.probe is None else [self.probe]
+        reports = dict(round.query(self._rule, sorted(wanted), {"probe": self._probe})) if wanted else {}
+        for client, (near, far) in chosen.items():
+            if near and far:
+                positive = torch.stack([reports[other] for other in near]).mean(dim=0)
+                negatives = [reports[other] for other in far]
+                round.send(
+                    client, TARGETS, {"probe": self._probe, "positive": positive, "negatives": negatives}
+                )
+            elif near:
+                round.send(client, TARGETS, {})
+
+    def aggregate(self, updates: Iterator[Update], round: Round) -> None:
+        clients, sizes, buffers = [], [], []
+        deltas = torch.empty(0)
+        for row, update in enumerate(updates):
+            if not is_finite(update.delta):
+                raise RunError(f"The update of client {update.client} is not finite. Lower local.lr.")
+            if row == 0:
+                deltas = update.delta.new_empty(len(round.cohort), len(update.delta))
+            deltas[row] = update.delta
+            masses = {"examples": update.examples, "size": update.size, "sampler": update.weight}
+            clients.append(update.client)
+            sizes.append(masses[self.weight_by])
+            buffers.append(update.buffers)
+        if not clients:
+            return
+        deltas = deltas[: len(clients)]
+        circles = self._circles(cosine_distances(deltas), clients, round)
+        matrix = shares(circles, sizes, self.inside_weight, self.outside_weight)
+        mix_in_place(deltas, matrix)
+        for client, delta, values in zip(clients, deltas, mix_buffers(buffers, matrix), strict=True):
+            round.run.store.put(client, WEIGHTS, self.weights_for(client, round.run).step(delta, values))
+        round.log("atc/clients", clients)
+        round.log("atc/mixing", matrix)
+        if round.run.folder is not None:
+            stage = "Assign" if round.number <= self._assign_rounds else "Contrast"
+            round.log_picture("atc/mixing", mixing_picture(matrix, clients, f"{stage}, round {round.number}"))
+
+    def _circles(self, distances: np.ndarray, clients: list[int], round: Round) -> list[list[int]]:
+        """Each participant's circle, as rows of `distances`. What is logged and kept holds ids instead."""
+        if round.number <= self._assign_rounds:
+            groups = cluster(distances, self.groups)
+            round.log("atc/groups", [[clients[row] for row in group] for group in groups])
+            return circles_of(groups)
+        rankings = dict(zip(clients, rank(distances), strict=True))
+        self._rankings |= {client: [clients[row] for row in rows] for client, rows in rankings.items()}
+        round.log("atc/rankings", [self._rankings[client] for client in clients])
+        return [rows[: self._top_k[client]] for client, rows in rankings.items()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"handed_over": self._handed_over, "rankings": dict(self._rankings)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._handed_over, self._rankings = state["handed_over"], dict(state["rankings"])

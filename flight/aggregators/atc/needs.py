@@ -1,0 +1,45 @@
+"""What Assign-Then-Contrast asks of a model, checked before the first round."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from flight.core import Plan, Weights
+from flight.core.sharing import auxiliary_names, tensors_under
+from flight.core.weights import named_tensors
+from flight.errors import SetupError, check_choice
+
+OWN_LOSS = "own"  # the one objective of a module that names none but uses no labels
+
+
+def assign_weights(plan: Plan) -> Weights:
+    """The weights that Assign starts from: the shared ones, and those under `assign_modules`."""
+    model = plan.model
+    extra = tensors_under(model, getattr(model, "assign_modules", ())) - auxiliary_names(model)
+    return Weights.of(model, extra | plan.initial.keys())
+
+
+def offered_objectives(model: nn.Module) -> list[str]:
+    if offered := list(getattr(model, "objectives", ())):
+        return offered
+    if not getattr(model, "uses_labels", True):
+        return [OWN_LOSS]
+    raise SetupError(
+        f"ATC's Assign stage trains without labels, and {type(model).__name__} names no such `objectives`. "
+        "Use model=multitask or model=text, or skip the stage with aggregator.assign_rounds=0."
+    )
+
+
+def check_clients(plan: Plan, weights: Weights, objectives: Sequence[str], methods: Sequence[str]) -> None:
+    """Refuse a client whose module lacks one of the tensors, objectives or methods."""
+    for client in range(1 if plan.same_model else plan.clients):
+        model = plan.new_model(client) if client else plan.model
+        weights.check_fit(named_tensors(model), f"client {client}'s model")
+        for objective in objectives:
+            check_choice("aggregator.objectives", objective, offered_objectives(model))
+        for method in methods:
+            if not callable(getattr(model, method, None)):
+                raise SetupError(
+                    f"ATC's contrastive loss needs the method `{method}`, which {type(model).__name__} lacks. "
+                    "Use model=multitask or model=text, or do without it: aggregator.contrast_weight=0."
+                )

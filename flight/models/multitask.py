@@ -1,0 +1,140 @@
+"""An image classifier for clients whose label sets differ, with the objectives that ATC assigns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
+from flight.models.base import Augmentation, ImageModel, MakeOptimizer
+from flight.models.heads import head_sizes, mlp_head, width_of
+from flight.models.losses import nt_xent_loss, simsiam_loss
+from flight.models.optimizer import Optimizer
+
+
+def contrast_head(width: int, dropout: float) -> nn.Sequential:
+    """The head under ATC's contrastive loss (Dong et al., 2022)."""
+    check_range("model.dropout", dropout, 0, 0.99)
+    return nn.Sequential(
+        nn.Dropout(dropout), nn.Linear(width, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, width)
+    )
+
+
+class MultiTask(ImageModel):
+    """A shared backbone under a private linear head, and a projector for each label-free objective.
+
+    It trains on its labels while `objective` is None, and otherwise on the one of `objectives` so named.
+
+    Args:
+        classes: The size of this client's head. Its labels count from 0.
+        task_name: Scores are also averaged over the clients that have the same one.
+        augment: Makes the views of SimCLR and SimSiam, and varies the images of the task.
+        hidden: Hidden width of the projectors. By default it follows the backbone.
+        out: Their output width.
+        temperature: SimCLR's.
+        dropout: In the head under the contrastive loss.
+        label_sets: For a model of pooled data: the labels of each client that went into it. It is then scored
+            as they are, on each set's images with a choice among that set's labels, and the scores are averaged.
+    """
+
+    objectives = ("simclr", "simsiam", "rotation")
+    shared_modules: tuple[str, ...] = ("backbone",)
+    assign_modules = ("projectors", "predictor")
+    smallest_batch = 2
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        classes: int,
+        *,
+        task_name: str = "images",
+        augment: Augmentation | None = None,
+        optimizer: MakeOptimizer | None = None,
+        hidden: int | None = None,
+        out: int | None = None,
+        temperature: float = 0.5,
+        dropout: float = 0.1,
+        label_sets: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        check_count("classes", classes)
+        check_positive("model.temperature", temperature)
+        super().__init__(augment, optimizer or Optimizer())
+        width, (hidden, out) = width_of(backbone), head_sizes(backbone, hidden, out)
+        self.backbone = backbone
+        self.projectors = nn.ModuleDict(
+            {
+                "simclr": mlp_head(width, hidden, out),
+                "simsiam": mlp_head(width, hidden, out),
+                "rotation": nn.Linear(width, 4),
+            }
+        )
+        self.predictor = mlp_head(out, hidden, out)
+        self.contrast_head = contrast_head(width, dropout)
+        # Last, so that under one seed all that comes before starts alike whatever the number of classes.
+        self.head = nn.Linear(width, classes)
+        self.classes = classes
+        self.task_name = task_name
+        self.temperature = temperature
+        self.label_sets = [list(labels) for labels in label_sets or [range(classes)]]
+        self.objective: str | None = None
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self.backbone(images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+    def probe_inputs(self, batch: Any) -> Tensor:
+        return batch[0]
+
+    def represent(self, images: Tensor) -> Tensor:
+        return self.contrast_head(self.backbone(images))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        images, labels = batch
+        if self.objective is None:
+            loss = F.cross_entropy(self(images if self.augment is None else self.augment(images)), labels)
+        else:
+            check_choice("objective", self.objective, self.objectives)
+            loss = self._rotation(images) if self.objective == "rotation" else self._two_views(images)
+        self.log("train/loss", loss, batch_size=len(images))
+        return loss
+
+    def _rotation(self, images: Tensor) -> Tensor:
+        """Tell by how many quarter turns each image was rotated (Gidaris et al., 2018)."""
+        turned = torch.cat([images.rot90(turns, dims=(2, 3)) for turns in range(4)])
+        turns = torch.arange(4, device=images.device).repeat_interleave(len(images))
+        return F.cross_entropy(self.projectors["rotation"](self.backbone(turned)), turns)
+
+    def _two_views(self, images: Tensor) -> Tensor:
+        if self.augment is None:
+            raise SetupError(
+                f"{self.objective} needs two views of each image: pass augment=flight.data.Augment()."
+            )
+        x1, x2 = self.augment(images), self.augment(images)
+        if self.objective == "simclr":
+            z1, z2 = self.projectors["simclr"](self.backbone(torch.cat([x1, x2]))).chunk(2)
+            return nt_xent_loss(z1, z2, self.temperature)
+        z1, z2 = (self.projectors["simsiam"](self.backbone(view)) for view in (x1, x2))
+        return simsiam_loss(self.predictor(z1), self.predictor(z2), z1, z2)
+
+    def on_test_epoch_start(self) -> None:
+        self._tested: list[tuple[Tensor, Tensor]] = []
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._tested.append((self(batch[0]).float().cpu(), batch[1].cpu()))
+
+    def on_test_epoch_end(self) -> None:
+        logits, labels = (torch.cat(column) for column in zip(*self._tested, strict=True))
+        scores = []
+        for allowed in map(torch.tensor, self.label_sets):
+            rows, targets = (labels[:, None] == allowed).nonzero(as_tuple=True)
+            chosen = logits[rows][:, allowed]
+            scores.append(
+                [100 * (chosen.argmax(1) == targets).double().mean(), F.cross_entropy(chosen, targets)]
+            )
+        top1, loss = torch.tensor(scores, dtype=torch.float64).mean(dim=0).tolist()
+        self.log("top1", top1)
+        self.log("loss", loss)
