@@ -4,6 +4,7 @@ import gzip
 import math
 import os
 import pickle
+import socket
 import struct
 import zlib
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ IDX_FILES = (
     "t10k-labels-idx1-ubyte",
 )
 IN_MEMORY_BYTES = 2**25
+SILENCE_SECONDS = 30
 _DOWNLOAD_ERRORS = (OSError, RuntimeError, HTTPException, EOFError)
 
 # Training pixels and labels, then test pixels and labels. Pixels are (images, channels, height, width).
@@ -157,6 +159,9 @@ def _download(name: str, kind: Any, root: Path, allowed: bool, remedy: str) -> N
         raise SetupError(f"{missing}, and data.download is false. {remedy}, {elsewhere}.")
     with exclusively(root, "data.root"):
         say(f"Fetching {name} into {root}")
+        # torchvision sets no time limit, and a cluster's firewall often answers with silence.
+        patience = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(SILENCE_SECONDS)
         try:
             kind(str(root), download=True)
         except _DOWNLOAD_ERRORS as error:
@@ -164,6 +169,8 @@ def _download(name: str, kind: Any, root: Path, allowed: bool, remedy: str) -> N
             raise SetupError(
                 f"{missing}, and the download failed ({reason}). {remedy}, {elsewhere}."
             ) from error
+        finally:
+            socket.setdefaulttimeout(patience)
 
 
 def _converted(name: str, native: np.ndarray, form: Form, cache: Path) -> Pixels:

@@ -81,6 +81,9 @@ def _low_bytes(image: Image.Image, file: BinaryIO, formats: list[str]) -> np.nda
     """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one."""
     if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
         return None
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(ExifTags.Base.PlanarConfiguration) == 2 and 16 in tags.get(ExifTags.Base.BitsPerSample, ()):
+        raise ValueError("16-bit colour in separate planes is not supported; save it interleaved")
     arguments = image.tile[0].args  # type: ignore[attr-defined]
     packing = arguments if isinstance(arguments, str) else arguments[0]
     if packing[-4:] not in _OTHER_BYTE:

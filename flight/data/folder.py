@@ -39,6 +39,12 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
             f"{printable(found.images[0])}. Name its folder levels from the top, or set {setting}=auto."
         )
 
+    labels = {entry.label for entry in entries if entry.label}
+    if len(labels) > 1 and all(map(split_named, labels)):
+        raise SetupError(
+            f"{setting}={spelt(levels)} would make classes of {listed(sorted(labels))}. Call that level split."
+        )
+
     splits = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{splits[split]} {split}" for split in ("train", "val", "test") if splits[split])
     report = [

@@ -69,6 +69,11 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return channels, height, width
 
     @property
+    def rows(self) -> Tensor:
+        """Where each image lies among the shared pixels."""
+        return self._rows
+
+    @property
     def labelled(self) -> bool:
         """Whether every image has a label."""
         return bool((self.labels >= 0).all())

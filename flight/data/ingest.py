@@ -157,7 +157,7 @@ def _read(path: str, form: Form, formats: list[str]) -> Decoded | str:
         # A fault of the machine must not be remembered as a fault of the file.
         if isinstance(error, MemoryError) or getattr(error, "errno", None) not in _LASTING_ERRORS:
             raise SetupError(
-                f"Reading {printable(path)} failed ({error!r}). Check the disk and the free memory, then start again."
+                f"Reading {printable(path)} failed ({error!r}). Check the disk and memory, then try again."
             ) from error
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
 

@@ -32,7 +32,16 @@ def spelt(layout: Layout) -> str:
 
 def detect_layout(folders: Collection[Folders], setting: str = "data.layout") -> Layout:
     """The layout of the folders that hold images. A tree that can be read in two ways is refused."""
-    return _Detector(setting).detect(set(folders), ())
+    detector = _Detector(setting)
+    layout = detector.detect(set(folders), ())
+    deeper = {split_named(name) for path in folders for name in path[len(layout) :]} - {None}
+    if "split" not in layout and len(deeper) > 1:
+        depth = min(
+            at for path in folders for at, name in enumerate(path) if at >= len(layout) and split_named(name)
+        )
+        choices = {"any/" * (depth - len(layout)) + "split": "to keep them apart", "": "to pool them"}
+        raise detector.ambiguous("there are split folders further down", layout, choices)
+    return layout
 
 
 class _Detector:
@@ -63,8 +72,6 @@ class _Detector:
             # Unlabelled training images may come with labelled test images.
             return self.detect(trained if trained - {()} else below - {()}, (*above, "split"))
         if len(tops) == 1 and not _SITE.fullmatch(tops[0]):
-            if "split" in above and below == {()}:
-                return (*above, "class")
             return self.detect(below, (*above, "any"))
         if "site" in above:
             return (*above, "class")

@@ -1,6 +1,7 @@
 """One entry point for every source of images."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from flight.data import builtin
@@ -9,8 +10,10 @@ from flight.data.checks import as_path, check_flag, check_fraction, check_unused
 from flight.data.folder import read_folder
 from flight.data.forms import Form
 from flight.data.images import ImageData
+from flight.data.listing import Listing
+from flight.data.manifest import read_manifest
 from flight.data.own import load_listing
-from flight.data.splits import split_source
+from flight.data.splits import split_source, with_labelled_set
 from flight.errors import SetupError, check_choice, check_count
 
 _OWN = (
@@ -75,6 +78,8 @@ def load_images(
     check_flag("data.skip_unreadable", skip_unreadable)
     check_fraction("data.test_fraction", test_fraction)
     check_choice("data.test_split", test_split, ("auto", "test", "val"))
+    if labelled_root is None and labelled_layout != "auto":
+        raise SetupError("data.labelled_layout has no effect without data.labelled_root. Leave it out.")
     form = Form(size, channels, fit, background, pixel_min, pixel_max)
     folder = cache_folder(cache)
     place = None if root is None else as_path("data.root", root)
@@ -90,9 +95,41 @@ def load_images(
         if name == "folder":
             listing = read_folder(place, layout)
         else:
-            raise SetupError("data=manifest is not available.")
-        source = load_listing(listing, form, folder, test_split, skip_unreadable)
-    return split_source(source, seed, test_fraction, limit, test_limit)
+            named = {
+                "path": path_column,
+                "label": label_column,
+                "client": client_column,
+                "split": split_column,
+            }
+            listing = read_manifest(place, encoding, named)
+        own_split = test_split if labelled_root is None else "auto"
+        if labelled_root is not None:
+            _check_unlabelled(listing)
+        source = load_listing(listing, form, folder, own_split, skip_unreadable)
+    data = split_source(source, seed, test_fraction, limit, test_limit)
+    if labelled_root is None:
+        return data
+
+    listing = _read_labelled(as_path("data.labelled_root", labelled_root), labelled_layout)
+    form = replace(form, size=source.images.shape[1])
+    labelled = load_listing(listing, form, folder, test_split, skip_unreadable)
+    return with_labelled_set(data, source, labelled, seed, test_fraction, test_limit)
+
+
+def _check_unlabelled(listing: Listing) -> None:
+    if any(entry.label is not None for entry in listing.entries):
+        raise SetupError(
+            "data.labelled_root is for unlabelled training, and data.root has labels of its own. "
+            "Leave it out, or drop those labels with data.layout (flat, site, split) or data.label_column=none."
+        )
+
+
+def _read_labelled(root: Path, layout: str) -> Listing:
+    if not os.path.exists(root):
+        raise SetupError(f"data.labelled_root: {printable(root)} does not exist. Check the path.")
+    if root.is_dir():
+        return read_folder(root, layout, "data.labelled_layout")
+    return read_manifest(root)
 
 
 def _check_kind(name: str, root: Path) -> None:

@@ -69,7 +69,7 @@ def scan(root: Path) -> Scan:
         walk(str(root), os.path.realpath(root), "", 0)
     except OSError as error:
         raise SetupError(
-            f"Cannot read {printable(error.filename)} ({error.strerror}). Mend it, or move it out of data.root."
+            f"Cannot read {printable(error.filename)} ({error.strerror}). Mend it, or move it away."
         ) from error
     return found
 
@@ -81,6 +81,6 @@ def _real_folder(entry: os.DirEntry[str], parent: str) -> str:
     above = (parent, *map(os.path.realpath, Path(entry.path).parents))
     if any(Path(folder).is_relative_to(real) for folder in above):
         raise SetupError(
-            f"The link {printable(entry.path)} leads back to {printable(real)}, which makes a loop. Remove it."
+            f"The link {printable(entry.path)} leads back to {printable(real)}, in a loop. Remove it."
         )
     return real

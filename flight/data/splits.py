@@ -36,7 +36,7 @@ def split_source(
             f"No labelled test split: {len(test)} images are held out (data.test_fraction, by seed)."
         )
         record["holdout"] = {"fraction": test_fraction, "seed": seed, "files": _files(source, test)}
-    _note_duplicates(source, train, test, report, record)
+    _note_duplicates(source, train, source, test, report, record)
 
     # Every seed is scored on the same part of a test split.
     limits = (("limit", train, limit, seed), ("test_limit", test, test_limit, 0))
@@ -73,13 +73,20 @@ def split_source(
     )
 
 
-def with_labelled_set(data: ImageData, labelled: ImageData) -> ImageData:
-    """Unlabelled training images, scored on another set."""
-    if labelled.knn_bank is None:
+def with_labelled_set(
+    data: ImageData, source: Source, other: Source, seed: int, test_fraction: float, test_limit: int | None
+) -> ImageData:
+    """The unlabelled `data`, which came from `source`, scored on the images of `other`."""
+    labelled = split_source(other, seed, test_fraction, None, test_limit)
+    if labelled.knn_bank is None or labelled.knn_queries is None:
         raise SetupError(
             "data.labelled_root gives no labelled training and test images. It needs a folder for each "
             "class or a label column, and a test split or a data.test_fraction above 0."
         )
+    report, record = list(data.report), {**data.record, "labelled": labelled.record}
+    _note_duplicates(
+        source, data.train.rows.numpy(), other, labelled.knn_queries.rows.numpy(), report, record
+    )
     return replace(
         data,
         test=None,
@@ -88,11 +95,11 @@ def with_labelled_set(data: ImageData, labelled: ImageData) -> ImageData:
         classes=labelled.classes,
         fingerprint=hashlib.sha256((data.fingerprint + labelled.fingerprint).encode()).hexdigest(),
         report=[
-            *data.report,
+            *report,
             "Scores come from data.labelled_root:",
             *(f"  {line}" for line in labelled.report),
         ],
-        record={**data.record, "labelled": labelled.record},
+        record=record,
     )
 
 
@@ -101,12 +108,18 @@ def _files(source: Source, rows: np.ndarray) -> list[str]:
 
 
 def _note_duplicates(
-    source: Source, train: np.ndarray, test: np.ndarray, report: list[str], record: dict[str, Any]
+    source: Source,
+    train: np.ndarray,
+    other: Source,
+    test: np.ndarray,
+    report: list[str],
+    record: dict[str, Any],
 ) -> None:
-    if source.hashes is None or source.files is None:
+    """Find the `test` rows of `other` whose pixels equal those of a `train` row of `source`."""
+    if source.hashes is None or other.hashes is None:
         return
     trained = dict(zip(source.hashes[train].tolist(), _files(source, train), strict=True))
-    tested = zip(source.hashes[test].tolist(), _files(source, test), strict=True)
+    tested = zip(other.hashes[test].tolist(), _files(other, test), strict=True)
     record["duplicates"] = [{"train": trained[key], "test": file} for key, file in tested if key in trained]
     if pairs := [f"{pair['test']} = {pair['train']}" for pair in record["duplicates"]]:
         report.append(
@@ -122,7 +135,7 @@ def _note_classes(
         Counter(source.classes[label] for label in part.tolist() if label >= 0) for part in (train, test)
     )
     if not trained:
-        report.append("The training images have no labels.")
+        report.append("The training images have no labels, so scores need data.labelled_root.")
     else:
         counts = (f"{name} ({trained[name]})" for name in source.classes)
         report.append(f"Classes: {len(source.classes)}, with training images: {listed(counts, 12)}")
