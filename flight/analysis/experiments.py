@@ -1,0 +1,95 @@
+"""Grouping runs into experiments: the same settings and data, and one run for each seed."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from flight.analysis.record import SOURCE, Record, number
+
+
+@dataclass(eq=False)
+class Experiment:
+    settings: dict[str, Any]
+    runs: list[Record] = field(default_factory=list)  # by seed
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def finished(self) -> list[Record]:
+        return [run for run in self.runs if run.finished]
+
+
+def identity(value: Any) -> str:
+    """Text that is equal for equal settings, and tells 1 from "1" and from True."""
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def group(records: Iterable[Record]) -> list[Experiment]:
+    alike: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        alike[identity(record.settings)].append(record)
+    experiments = []
+    for members in alike.values():
+        known = {run.source for run in members if run.source is not None}
+        by_source: dict[str | None, list[Record]] = defaultdict(list)
+        for run in members:
+            # A run that died before it read its data is a gap in its experiment, not another experiment.
+            unread = run.source is None and not run.finished and len(known) == 1
+            by_source[min(known) if unread else run.source].append(run)
+        experiments += [_experiment(runs, source) for source, runs in by_source.items()]
+    return experiments
+
+
+def _experiment(records: Sequence[Record], source: str | None) -> Experiment:
+    experiment = Experiment(records[0].settings | ({} if source is None else {SOURCE: source}))
+    for seed in sorted({run.seed for run in records}):
+        copies = [run for run in records if run.seed == seed]
+        kept, *others = sorted(
+            copies, key=lambda run: (not run.finished, 0 if run.finished else -len(run.rows))
+        )
+        for other in others:
+            kept = _absorb(kept, other, experiment.notes)
+        experiment.runs.append(kept)
+        if not kept.finished:
+            state = (
+                "is still running or was killed" if kept.status == "running" else f"is marked {kept.status}"
+            )
+            when = "before round 0" if kept.round is None else f"at round {kept.round}"
+            why = f": {kept.detail.rstrip('.')}" if kept.detail else ""
+            experiment.notes.append(f"seed {seed} is left out. {kept.location} {state} {when}{why}.")
+        elif kept.detail:
+            experiment.notes.append(f"seed {seed} stopped at round {kept.round}: {kept.detail.rstrip('.')}.")
+    if len(versions := {run.version for run in experiment.finished if run.version}) > 1:
+        experiment.notes.append(f"its seeds come from flight versions {', '.join(sorted(versions))}.")
+    return experiment
+
+
+def _absorb(kept: Record, other: Record, notes: list[str]) -> Record:
+    """Count a second copy of a run once, keeping any evaluation that only it has."""
+    note = f"seed {kept.seed} counts once: {kept.location} is used, not {other.location}."
+    if not other.finished:
+        notes.append(note)
+        return kept
+    trained_apart = _disagreements(kept.last, other.last)
+    differences = list(trained_apart)
+    for name in sorted(kept.evaluations.keys() & other.evaluations.keys()):
+        mine, theirs = kept.evaluations[name], other.evaluations[name]
+        if (mine.round, mine.settings) == (theirs.round, theirs.settings):
+            differences += _disagreements(mine.metrics, theirs.metrics)
+        else:
+            note += f" Their {name} evaluations have different settings."
+    notes.append(note + (f" Their scores disagree: {'; '.join(differences)}." if differences else ""))
+    # An evaluation describes one encoder, so it cannot be lent to a copy that trained differently.
+    return kept if trained_apart else replace(kept, evaluations=other.evaluations | kept.evaluations)
+
+
+def _disagreements(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} {mine[key]} against {theirs[key]}"
+        for key in sorted(mine.keys() & theirs.keys())
+        if not key.startswith(("client/", "time/", "update/", "features/", "projection/"))
+        and not (math.isnan(number(mine[key])) and math.isnan(number(theirs[key])))
+        and not math.isclose(number(mine[key]), number(theirs[key]), rel_tol=1e-9)
+    ]

@@ -1,0 +1,128 @@
+"""The ways of reducing one finished run to one number."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from flight.analysis.experiments import identity
+from flight.analysis.labels import text
+from flight.analysis.metrics import direction
+from flight.analysis.record import Record, number
+
+NO_SCORE = "without a score"
+NOT_REACHED = "never reached it"
+
+Reading = float | str  # the number, or why there is none
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    read: Callable[[Record], Reading]
+    direction: int
+
+
+def final(key: str, title: str) -> Measure:
+    # Never an earlier round's score: a run that diverged at its end must show as a gap.
+    return _of_history(key, title, lambda run: _score(run.last.get(key)))
+
+
+def at_round(key: str, title: str, round: int) -> Measure:
+    return _of_history(key, f"{title} at round {round}", lambda run: _score(run.rows.get(round, {}).get(key)))
+
+
+def window(run: Record, key: str, last: int) -> list[int]:
+    """Those of the last rounds that have `key`. Round 0 is among them only if nothing was trained."""
+    end = run.round or 0
+    return [
+        index for index, row in run.rows.items() if key in row and min(end, max(1, end - last + 1)) <= index
+    ]
+
+
+def mean_of_last(key: str, title: str, last: int) -> Measure:
+    def read(run: Record) -> Reading:
+        values = [number(run.rows[index][key]) for index in window(run, key, last)]
+        return _score(fmean(values)) if values else NO_SCORE
+
+    return _of_history(key, f"{title}, last {last} rounds", read)
+
+
+def at_best(key: str, title: str, guide: str) -> Measure:
+    """The score in the earliest round in which `guide` was at its best."""
+
+    def read(run: Record) -> Reading:
+        rows = [row for row in run.rows.values() if not math.isnan(number(row.get(guide)))]
+        return _score(max(rows, key=lambda row: direction(guide) * row[guide]).get(key)) if rows else NO_SCORE
+
+    return _of_history(key, f"{title} at best {guide}", read)
+
+
+def costs(key: str, title: str, target: float) -> list[Measure]:
+    """The rounds and the traffic until `key` is first seen at `target` or better."""
+    sign = direction(key) or 1
+
+    def until(cost: str, unit: float) -> Callable[[Record], Reading]:
+        def read(run: Record) -> Reading:
+            for index, row in run.rows.items():
+                if sign * number(row.get(key)) >= sign * target:
+                    return _score(number(row.get(cost, 0 if index == 0 else None)) / unit)
+            scored = any(not math.isnan(number(row.get(key))) for row in run.rows.values())
+            return NOT_REACHED if scored else NO_SCORE
+
+        return read
+
+    goal = f"{title} {'>=' if sign > 0 else '<='} {target:.12g}"
+    return [
+        Measure(f"rounds to {goal}", until("round", 1), -1),
+        Measure(f"MB to {goal}", until("bytes/total", 1e6), -1),
+    ]
+
+
+def evaluations(key: str, title: str, runs: Sequence[Record]) -> list[Measure]:
+    """One measure for each distinct way in which `key` was evaluated, so that no mean mixes two."""
+    found = {
+        run.location: (run, evaluation)
+        for run in runs
+        for evaluation in run.evaluations.values()
+        if key in evaluation.metrics and run.finished
+    }
+    # An evaluation that borrows its run's seed is the same procedure for every seed.
+    own_seeds = all(evaluation.settings.get("seed") == run.seed for run, evaluation in found.values())
+    ways: dict[str, dict[str, Any]] = {}
+    scores: dict[str, dict[str, Reading]] = {}
+    for location, (run, evaluation) in found.items():
+        way = {name: value for name, value in evaluation.settings.items() if name != "seed" or not own_seeds}
+        if evaluation.round not in (None, run.round):
+            way["round"] = evaluation.round
+        ways[identity(way)] = way
+        scores.setdefault(identity(way), {})[location] = _score(evaluation.metrics[key])
+    names = sorted({name for way in ways.values() for name in way})
+    telling = [name for name in names if len({identity(way.get(name)) for way in ways.values()}) > 1]
+
+    def measure(way: dict[str, Any], own: dict[str, Reading]) -> Measure:
+        told = [
+            f"{name}={text(way[name])}"
+            if name in way
+            else f"{name}={'last' if name == 'round' else text(None)}"
+            for name in names
+            if name in telling or name == "round"
+        ]
+        return Measure(
+            f"{title} ({', '.join(told)})" if told else title,
+            lambda run: own.get(
+                run.location, "evaluated otherwise" if run.location in found else "not evaluated"
+            ),
+            direction(key),
+        )
+
+    return [measure(ways[way], scores[way]) for way in sorted(ways)] or [measure({}, {})]
+
+
+def _of_history(key: str, title: str, read: Callable[[Record], Reading]) -> Measure:
+    return Measure(title, read, direction(key))
+
+
+def _score(value: Any) -> Reading:
+    return NO_SCORE if math.isnan(number(value)) else number(value)

@@ -1,0 +1,61 @@
+"""From the name that a user gives a metric to the key that runs log."""
+
+from collections.abc import Iterable, Sequence
+
+from flight.analysis.experiments import Experiment
+from flight.analysis.record import Record
+from flight.errors import SetupError, nearest
+
+HEADLINES = ("test/top1", "knn/top1")
+
+
+def logged(runs: Iterable[Record]) -> set[str]:
+    """The keys of the per-round history that hold numbers."""
+    return {
+        key
+        for run in runs
+        for row in run.rows.values()
+        for key, value in row.items()
+        if value is None or isinstance(value, int | float)
+    } - {"round"}
+
+
+def evaluated(runs: Iterable[Record]) -> set[str]:
+    """The keys that `flight evaluate` added."""
+    return {key for run in runs for evaluation in run.evaluations.values() for key in evaluation.metrics}
+
+
+def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]) -> list[str]:
+    """The keys meant by `names`, or the headline scores. A key as it is logged wins over a short form."""
+    runs = [run for experiment in experiments for run in experiment.runs]
+    known = logged(runs) | evaluated(runs)
+    offer = f"These runs have: {', '.join(sorted(key for key in known if not key.startswith('client/')))}."
+    if not names:
+        # A supervised run and a self-supervised one get a column each; their scores never share one.
+        wanted = {_headline(experiment) for experiment in experiments}
+        if keys := [key for key in HEADLINES if key in wanted]:
+            return keys
+        if not known:
+            raise SetupError("No run has logged a round yet.")
+        raise SetupError(f"No run has {' or '.join(HEADLINES)}, so name a metric. {offer}")
+    keys = []
+    for name in [names] if isinstance(names, str) else names:
+        if name not in known and f"eval/{name}" not in known:
+            raise SetupError(f"No run has a number called {name}.{nearest(name, known)} {offer}")
+        keys.append(name if name in known else f"eval/{name}")
+    return list(dict.fromkeys(keys))
+
+
+def _headline(experiment: Experiment) -> str | None:
+    rows = [row for run in experiment.runs for row in run.rows.values()]
+    return next((key for key in HEADLINES if any(key in row for row in rows)), None)
+
+
+def direction(key: str) -> int:
+    """1 if more is better, -1 if less is, and 0 if the name does not say."""
+    words = set(key.rpartition("/")[2].split("_"))
+    if "std" in words:
+        return 0
+    if words & {"loss", "error"}:
+        return -1
+    return 1 if words & {"top1", "top5", "acc", "accuracy", "f1", "auc", "auroc"} else 0

@@ -1,0 +1,136 @@
+"""What is known of one run, whether it was read from a folder or from W&B."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flight.errors import SetupError
+from flight.settings import essential, flatten
+
+FORMAT = 1
+STATUSES = ("running", "finished", "interrupted", "failed")
+SOURCE = "data.fingerprint"
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    round: int | None
+    settings: dict[str, Any]
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    location: str
+    config: dict[str, Any]
+    status: str  # one of STATUSES, or "incomplete" if a run that claims to be finished lacks rounds
+    detail: str  # why it did not finish, or why it stopped early
+    source: str | None
+    version: str | None
+    rows: dict[int, Row]  # by round, in order
+    evaluations: dict[str, Evaluation]
+
+    @property
+    def seed(self) -> int:
+        return self.config["seed"]
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+    @property
+    def round(self) -> int | None:
+        return max(self.rows, default=None)
+
+    @property
+    def last(self) -> Row:
+        return self.rows[max(self.rows)] if self.rows else {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: canonical(value) for key, value in essential(self.config, without=("seed",)).items()}
+
+
+def make_record(
+    location: str, config: dict[str, Any], summary: Mapping[str, Any], rows: dict[int, Row], evaluations: Any
+) -> Record:
+    """Check the parts of a run against each other. Only a complete history counts as finished."""
+    check_format(location, summary)
+    status = summary.get("status")
+    if status not in STATUSES:
+        raise SetupError(f"{location}: the status is {status!r}, not one of {', '.join(STATUSES)}.")
+    if not is_whole(config.get("seed")):
+        raise SetupError(f"{location}: the settings give seed={config.get('seed')!r}, not a whole number.")
+    detail = str(summary.get("error") or summary.get("stop_reason") or "").strip().partition("\n")[0]
+    if status == "finished" and (flaw := _flaw(config, summary, rows)):
+        status, detail = "incomplete", flaw
+    return Record(
+        location,
+        canonical(config),
+        status,
+        detail,
+        source=summary.get("source"),
+        version=(summary.get("versions") or {}).get("flight"),
+        rows=dict(sorted(rows.items())),
+        evaluations=_evaluations(location, evaluations),
+    )
+
+
+def check_format(location: str, summary: Mapping[str, Any]) -> None:
+    found = summary.get("format", FORMAT)
+    if not is_whole(found) or found > FORMAT:
+        raise SetupError(
+            f"{location} has format {found!r}, and this flight reads formats up to {FORMAT}. Upgrade flight."
+        )
+
+
+def _flaw(config: Mapping[str, Any], summary: Mapping[str, Any], rows: dict[int, Row]) -> str:
+    stated = (
+        summary.get("round") if summary.get("stop_reason") else config.get("rounds", summary.get("rounds"))
+    )
+    end = summary.get("round") if stated is None else stated
+    if not is_whole(end):
+        return "it does not say how many rounds it ran"
+    if missing := sorted(set(range(int(end or 0) + 1)) - rows.keys()):
+        return f"its history lacks {len(missing)} of rounds 0 to {end}, from round {missing[0]}"
+    return f"its history goes past round {end}" if max(rows, default=-1) != end else ""
+
+
+def _evaluations(location: str, content: Any) -> dict[str, Evaluation]:
+    if not isinstance(content, dict):
+        raise SetupError(f"{location}: the evaluations are damaged. Run `flight evaluate` again.")
+    found = {}
+    for name, entry in content.items():
+        if not isinstance(entry, dict) or not all(
+            isinstance(entry.get(part), dict) for part in ("settings", "metrics")
+        ):
+            raise SetupError(f"{location}: the evaluation {name} is damaged. Run `flight evaluate` again.")
+        settings = {"protocol": entry.get("protocol"), **flatten(canonical(entry["settings"]))}
+        given = {key: value for key, value in settings.items() if value is not None}
+        found[name] = Evaluation(canonical(entry.get("round")), given, entry["metrics"])
+    return found
+
+
+def canonical(value: Any) -> Any:
+    """Make 1.0 and 1 the same setting: the command line takes either, and W&B returns 1 for both."""
+    if isinstance(value, dict):
+        return {str(key): canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_whole(value: Any) -> bool:
+    return is_number(value) and value == int(value)
+
+
+def number(value: Any) -> float:
+    """A logged value as a float. Null, infinity and text are NaN; a flag is 0 or 1."""
+    return float(value) if is_number(value) or isinstance(value, bool) else math.nan

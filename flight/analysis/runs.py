@@ -1,0 +1,139 @@
+"""A set of runs, and the frames, tables and figures made from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from flight.analysis import frames
+from flight.analysis import metrics as naming
+from flight.analysis.experiments import group
+from flight.analysis.labels import Labels, order
+from flight.analysis.record import Record
+from flight.analysis.selection import select
+from flight.analysis.table import Table
+from flight.analysis.tabulate import choose_measures, tabulate
+from flight.errors import SetupError, nearest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Runs:
+    """Runs grouped into experiments, from `read_runs` or `read_wandb`. A repeated run counts once."""
+
+    def __init__(
+        self,
+        records: Iterable[Record],
+        skipped: Sequence[str] = (),
+        show: Sequence[str] = (),
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        self._records, self._skipped = list(records), skipped
+        self._show, self._names = show, dict(names or {})
+        self._experiments = group(self._records)
+        shown = self._labels().shown
+        self._experiments.sort(key=lambda experiment: order(shown[experiment]))
+
+    def __len__(self) -> int:
+        return sum(len(experiment.runs) for experiment in self._experiments)
+
+    def __repr__(self) -> str:
+        heading = f"{len(self)} runs of {len(self._experiments)} experiments"
+        return "\n".join([heading, *(f"Note: {note}" for note in self.notes)])
+
+    @property
+    def notes(self) -> list[str]:
+        """What was left out or counted once, and which differences the labels do not show."""
+        labels = self._labels()
+        notes = list(self._skipped)
+        seeds = {run.seed for run in self._records}
+        for experiment in self._experiments:
+            notes += [f"{labels.of(experiment)}: {note}" for note in experiment.notes]
+            if absent := sorted(seeds - {run.seed for run in experiment.runs}):
+                notes.append(
+                    f"{labels.of(experiment)}: there is no run with seed {', '.join(map(str, absent))}."
+                )
+        if labels.implied:
+            notes.append(
+                f"These settings change with the data, model or backbone: {', '.join(labels.implied)}."
+            )
+        return notes
+
+    def where(self, settings: Mapping[str, Any]) -> "Runs":
+        """Keep the runs that have these settings: `{"partition": "iid", "seed": [0, 1]}`."""
+        return Runs(select(self._records, settings), self._skipped, self._show, self._names)
+
+    def relabel(self, names: Mapping[str, str] | None = None, show: Sequence[str] = ()) -> "Runs":
+        """Print other `names` for choices, settings and metrics, and `show` more settings in labels."""
+        plain = Labels(self._experiments, (), {})
+        choices = [
+            {str(each.settings[key]) for each in self._experiments if key in each.settings}
+            for key in plain.keys
+            if key.endswith(".name")
+        ]
+        headings = {key.removesuffix(".name") for key in plain.keys}
+        known = headings.union(*choices, naming.logged(self._records), naming.evaluated(self._records))
+        merged = dict(self._names)
+        for old, new in (names or {}).items():
+            if old not in known and f"eval/{old}" not in known:
+                raise SetupError(f"Cannot rename {old}: these runs have no such name.{nearest(old, known)}")
+            merged[old if old in known else f"eval/{old}"] = new
+        for rivals in (*choices, headings):
+            if len({merged.get(name, name) for name in rivals}) < len(rivals):
+                clash = ", ".join(f"{name}={merged[name]}" for name in sorted(rivals) if name in merged)
+                raise SetupError(f"Renaming {clash} would give unlike things the same name.")
+        show = [show] if isinstance(show, str) else show
+        return Runs(self._records, self._skipped, [*self._show, *show], merged)
+
+    def summary(self) -> pd.DataFrame:
+        """A line for each run: its status, its settings and, if it finished, its last scores."""
+        return frames.summary(self._labels())
+
+    def history(self, unfinished: bool = False) -> pd.DataFrame:
+        """A line for each finished run and round, with a column for each metric."""
+        return frames.history(self._labels(), unfinished)
+
+    def client_history(self, unfinished: bool = False) -> pd.DataFrame:
+        """A line for each finished run, round and client that logged something in it."""
+        return frames.client_history(self._labels(), unfinished)
+
+    def evaluations(self) -> pd.DataFrame:
+        """A line for each number that `flight evaluate` added to a finished run, per client too."""
+        return frames.evaluations(self._labels())
+
+    def table(
+        self,
+        metrics: str | Sequence[str] | None = None,
+        *,
+        columns: str | None = None,
+        last: int | None = None,
+        round: int | None = None,
+        best: str | None = None,
+        target: float | None = None,
+    ) -> Table:
+        """Summarise each experiment over its finished seeds.
+
+        A score is the last round's, or else the mean of the `last` rounds, that of one `round`, or that
+        of the round with the `best` validation metric. `columns` names a setting to spread across the
+        table. `target` adds the rounds and traffic that the first per-round metric took to reach it.
+        """
+        labels = self._labels(columns)
+        chosen, notes = choose_measures(labels, metrics, last, round, best, target)
+        return tabulate(labels, chosen, columns, self.notes + notes)
+
+    def plot(
+        self, metrics: str | Sequence[str] | None = None, *, columns: str | None = None, x: str = "round"
+    ) -> "Figure":
+        """Draw the finished seeds' mean ± sample standard deviation against `x`, "round" or "bytes".
+
+        Evaluations among `metrics` have no curve and are passed over; if none is left, the default is drawn.
+        """
+        from flight.analysis.curves import plot  # a table alone should not wait for matplotlib
+
+        evaluated = naming.evaluated(self._records)
+        keys = [key for key in naming.resolve(metrics, self._experiments) if key not in evaluated]
+        return plot(self._labels(columns), keys or naming.resolve(None, self._experiments), columns, x)
+
+    def _labels(self, columns: str | None = None) -> Labels:
+        return Labels(self._experiments, [*self._show, *([columns] if columns else [])], self._names)
