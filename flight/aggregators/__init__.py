@@ -1,7 +1,26 @@
 """Rules that turn a round's updates into the next weights."""
 
+from flight.aggregators.atc import ATC
 from flight.aggregators.fedavg import FedAvg
+from flight.aggregators.feddyn import FedDyn
+from flight.aggregators.fedopt import FedAdam, FedAvgM
+from flight.aggregators.fedprox import FedProx
 from flight.aggregators.local import Local
 from flight.aggregators.mean import RunningMean
+from flight.aggregators.robust import Bulyan, Krum, Median, MultiKrum, TrimmedMean
 
-__all__ = ["FedAvg", "Local", "RunningMean"]
+__all__ = [
+    "ATC",
+    "Bulyan",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedDyn",
+    "FedProx",
+    "Krum",
+    "Local",
+    "Median",
+    "MultiKrum",
+    "RunningMean",
+    "TrimmedMean",
+]

@@ -20,4 +20,8 @@ class Uniform(Sampler):
             total = sum(plan.sizes) * plan.clients_per_round / plan.clients
         else:
             total = sum(plan.sizes[client] for client in drawn)
+        spare = plan.clients / plan.clients_per_round - 1
+        if self.unbiased or not spare or min(plan.sizes) == max(plan.sizes):  # otherwise no closed form
+            squares = sum(size**2 for size in plan.sizes) / sum(plan.sizes) ** 2
+            round.log("sampling/weight_variance", spare * squares)
         return {client: plan.sizes[client] / total for client in drawn}

@@ -1,0 +1,2 @@
+name: local
+_target_: flight.aggregators.Local

@@ -1,0 +1,2 @@
+name: clustered_size
+_target_: flight.samplers.ClusteredBySize

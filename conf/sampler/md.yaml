@@ -1,0 +1,2 @@
+name: md
+_target_: flight.samplers.Multinomial

@@ -1,0 +1,79 @@
+"""Server optimisers, which take the mean delta as a step direction. Buffers are averaged as in FedAvg."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flight.aggregators.mean import RunningMean
+from flight.core import Aggregator, Round, Run, Update, Weights
+from flight.errors import check_positive, check_range
+
+
+class ServerOptimizer(Aggregator):
+    """Passes FedAvg's delta through `step`. A round without updates changes nothing, momentum included."""
+
+    moments: dict[str, Tensor]
+
+    @abstractmethod
+    def step(self, delta: Tensor) -> Tensor:
+        """Update `moments` and return what is added to the weights."""
+
+    def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
+        mean = RunningMean.of(updates)
+        if not mean.count:
+            return None
+        return round.weights.step(self.step(mean.delta(total=sum(round.cohort.values()))), mean.buffers())
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.moments)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments = dict(state)
+
+
+class FedAvgM(ServerOptimizer):
+    """Server momentum (Hsu et al., 2019): v ← momentum · v + Δ, then θ ← θ + lr · v."""
+
+    def __init__(self, lr: float = 1.0, momentum: float = 0.9) -> None:
+        check_positive("aggregator.lr", lr)
+        check_range("aggregator.momentum", momentum, 0, 0.9999)
+        self.lr = lr
+        self.momentum = momentum
+
+    def setup(self, run: Run) -> None:
+        self.moments = {"velocity": torch.zeros_like(run.weights.flat)}
+
+    def step(self, delta: Tensor) -> Tensor:
+        velocity = self.momentum * self.moments["velocity"] + delta
+        self.moments = {"velocity": velocity}
+        return self.lr * velocity
+
+
+class FedAdam(ServerOptimizer):
+    """Adam on the server (Reddi et al., 2021): θ ← θ + lr · m / (√v + tau).
+
+    As in the paper's algorithm, v starts at tau² and there is no bias correction.
+    """
+
+    def __init__(self, lr: float = 0.01, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3) -> None:
+        check_positive("aggregator.lr", lr)
+        check_range("aggregator.beta1", beta1, 0, 0.9999)
+        check_range("aggregator.beta2", beta2, 0, 0.9999)
+        check_positive("aggregator.tau", tau)
+        self.lr = lr
+        self.beta1 = beta1
+        self.beta2 = beta2
+        self.tau = tau
+
+    def setup(self, run: Run) -> None:
+        flat = run.weights.flat
+        self.moments = {"first": torch.zeros_like(flat), "second": torch.full_like(flat, self.tau**2)}
+
+    def step(self, delta: Tensor) -> Tensor:
+        first = self.moments["first"].lerp(delta, 1 - self.beta1)
+        second = self.beta2 * self.moments["second"] + (1 - self.beta2) * delta.square()
+        self.moments = {"first": first, "second": second}
+        return self.lr * first / (second.sqrt() + self.tau)

@@ -1,0 +1,40 @@
+"""FedProx (Li et al., 2020)."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from flight.aggregators.fedavg import FedAvg
+from flight.aggregators.proximal import Pull
+from flight.core import ClientRule, Visit
+from flight.errors import check_range
+
+
+class FedProx(FedAvg):
+    """FedAvg whose clients add (mu / 2) ‖θ − θ_sent‖² to their loss. With `mu=0` it is FedAvg."""
+
+    def __init__(self, mu: float = 0.01) -> None:
+        check_range("aggregator.mu", mu, 0)
+        self.mu = mu
+
+    def rules(self) -> Sequence[ClientRule]:
+        return (FedProxClient(self.mu),)
+
+
+class FedProxClient(ClientRule):
+    """Keeps a client near the weights that it was sent."""
+
+    def __init__(self, mu: float) -> None:
+        self.mu = mu
+
+    def on_receive(self, model: nn.Module, visit: Visit) -> None:
+        # Anchor on what the server sent: another rule may have changed the starting point.
+        visit.scratch["fedprox"] = Pull(self.mu, visit.weights.flat)
+
+    def adjust_gradients(self, model: nn.Module, visit: Visit) -> None:
+        if self.mu:  # even a zero gradient would expose an unused parameter to weight decay
+            visit.scratch["fedprox"].add_to_gradients(model, visit)
+
+    def on_send(self, model: nn.Module, visit: Visit) -> None:
+        delta = visit.delta(model)
+        visit.log("train/penalty", self.mu / 2 * delta.dot(delta))

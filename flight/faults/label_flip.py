@@ -1,0 +1,74 @@
+"""Clients that train honestly on wrong labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flight.core import ClientRule, Round, Run, Visit, seeding
+from flight.core.batches import fetcher, inputs_and_labels
+from flight.errors import SetupError, check_count
+from flight.faults.base import Fault
+
+_MESSAGE = "label_flip_classes"
+
+
+class LabelFlip(Fault):
+    """The `clients`, a count or a list of ids, train with each label y replaced by `classes` − 1 − y.
+
+    `classes` defaults to the model's attribute of that name. Batches are (inputs, labels, ...).
+    """
+
+    def __init__(self, clients: int | Sequence[int] = 1, classes: int | None = None) -> None:
+        super().__init__(clients)
+        if classes is not None:
+            check_count("byzantine.classes", classes, least=2)
+        self.classes = classes
+
+    def rules(self) -> Sequence[ClientRule]:
+        return (FlipLabels(),)
+
+    def setup(self, run: Run) -> None:
+        super().setup(run)
+        model = run.plan.model
+        if not getattr(model, "uses_labels", True):
+            raise SetupError(
+                f"byzantine=label_flip would change nothing, because {type(model).__name__} reads no labels. "
+                "Use model=supervised, or another fault."
+            )
+        classes = self.classes or getattr(model, "classes", None)
+        if not isinstance(classes, int):
+            raise SetupError(
+                f"byzantine=label_flip needs the number of classes, and {type(model).__name__}.classes does "
+                "not give it. Set byzantine.classes, or pass LabelFlip(classes=...)."
+            )
+        self._classes = classes
+        with seeding.seeded(0):  # a data set's transforms may be random
+            for client in sorted(self.faulty):
+                _flipped(fetcher(run.plan.data[client])(torch.arange(1)), classes)
+
+    def on_round_start(self, round: Round) -> None:
+        super().on_round_start(round)
+        for client in self.faulty.intersection(round.cohort):
+            round.send(client, _MESSAGE, self._classes)
+
+
+class FlipLabels(ClientRule):
+    """Flips the labels in the visits that were told to."""
+
+    def on_batch(self, batch: Any, visit: Visit) -> Any:
+        return _flipped(batch, visit.messages[_MESSAGE]) if _MESSAGE in visit.messages else batch
+
+
+def _flipped(batch: Any, classes: int) -> Any:
+    labels = inputs_and_labels(batch)[1]
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
+        raise SetupError(
+            "byzantine=label_flip needs batches of (inputs, labels) with whole-number labels. "
+            "Give the data that form, or use another fault."
+        )
+    if (highest := int(labels.max())) >= classes:
+        raise SetupError(f"There is a label {highest}, but only {classes} classes. Raise byzantine.classes.")
+    parts = [batch[0], torch.where(labels < 0, labels, classes - 1 - labels), *batch[2:]]
+    return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)

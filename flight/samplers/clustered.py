@@ -1,0 +1,148 @@
+"""Clustered sampling (Fraboni, Vidal, Kameni and Lorenzi, 2021)."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import squareform
+from torch import Tensor
+
+from flight.core import Plan, Round, Run, Sampler, Update
+from flight.core.columns import Rows
+from flight.errors import SetupError, check_choice
+from flight.samplers.dissimilarity import DISTANCES, informative, refresh
+from flight.samplers.draws import (
+    LINKAGE_INPUTS,
+    Draws,
+    Sizes,
+    checked_sizes,
+    draws_by_distance,
+    draws_by_size,
+    probabilities,
+)
+
+_PART = "latest_delta"
+
+
+def clustered_by_size(sizes: Sizes, m: int) -> Tensor:
+    """Algorithm 1: the (m, clients) float64 chances that each of m draws picks each client."""
+    sizes = checked_sizes(sizes, m)
+    return probabilities(draws_by_size(sizes, m), len(sizes))
+
+
+def clustered_by_similarity(
+    sizes: Sizes, m: int, updates: Rows, distance: str = "angle", *, linkage_input: str = "distances"
+) -> Tensor:
+    """Algorithm 2: the (m, clients) float64 chances, from the clients' latest (clients, parameters) updates.
+
+    A zero or non-finite row is a client without history. If all are, this is Algorithm 1.
+    """
+    sizes = checked_sizes(sizes, m)
+    check_choice("distance", distance, DISTANCES)
+    check_choice("linkage_input", linkage_input, LINKAGE_INPUTS)
+    if len(updates) != len(sizes) or len({row.shape for row in updates}) != 1 or updates[0].ndim != 1:
+        raise SetupError(f"Give updates of shape ({len(sizes)}, parameters): one row for each size.")
+    known = [client for client, update in enumerate(updates) if informative(update)]
+    if not known:
+        return clustered_by_size(sizes, m)
+    distances = np.zeros((len(sizes), len(sizes)))
+    refresh(distances, known, known, updates.__getitem__, distance)
+    return probabilities(draws_by_distance(sizes, m, distances, linkage_input), len(sizes))
+
+
+class ClusteredBySize(Sampler):
+    """Each draw has a distribution of its own, filled with clients in order of size.
+
+    The aggregate is unbiased, and no client's weight varies more than under `Multinomial`. Every draw has the
+    same weight. A client that is drawn twice trains once and counts twice; the authors train it twice.
+    """
+
+    def setup(self, run: Run) -> None:
+        self._by_size = _first_draws(run.plan)
+
+    def sample(self, round: Round) -> dict[int, float]:
+        return _draw(self._by_size, round)
+
+
+class ClusteredBySimilarity(Sampler):
+    """Like `ClusteredBySize`, but clients whose latest updates are alike share a draw.
+
+    The client store keeps one update for each client. Until there is any, the draws are those by size.
+
+    Args:
+        distance: "angle", "l2" or "l1".
+        linkage_input: Ward's tree is built on the "distances", or, as in the authors' code, on the Euclidean
+            distances between the "rows" of their matrix.
+    """
+
+    def __init__(self, distance: str = "angle", linkage_input: str = "distances") -> None:
+        check_choice("sampler.distance", distance, DISTANCES)
+        check_choice("sampler.linkage_input", linkage_input, LINKAGE_INPUTS)
+        self.distance = distance
+        self.linkage_input = linkage_input
+
+    def setup(self, run: Run) -> None:
+        if run.plan.aggregator.per_client:
+            raise SetupError(
+                "sampler=clustered_similarity compares updates to one global model, and "
+                f"{type(run.plan.aggregator).__name__} has none. Choose another sampler or aggregator."
+            )
+        self._by_size = _first_draws(run.plan)
+        self._distances = np.zeros((run.plan.clients, run.plan.clients))
+        self._known: set[int] = set()
+        self._changed: set[int] = set()
+
+    def state_bytes(self, plan: Plan) -> int:
+        return plan.initial.flat.nbytes
+
+    def sample(self, round: Round) -> dict[int, float]:
+        plan, store = round.run.plan, round.run.store
+        changed, known = sorted(self._changed), sorted(self._known)
+        refresh(self._distances, changed, known, lambda client: store.get(client, _PART), self.distance)
+        self._changed.clear()
+        if not known:
+            return _draw(self._by_size, round)
+        draws = draws_by_distance(plan.sizes, plan.clients_per_round, self._distances, self.linkage_input)
+        return _draw(draws, round)
+
+    def on_update(self, update: Update, round: Round) -> None:
+        self._changed.add(update.client)
+        if informative(update.delta):
+            self._known.add(update.client)
+            round.run.store.put(update.client, _PART, update.delta)
+        else:
+            self._known.discard(update.client)
+
+    def state_dict(self) -> dict[str, Any]:
+        # The distances are saved because computing them again, in other tiles, could round differently.
+        distances = squareform(self._distances, checks=False)
+        return {"distances": distances, "known": sorted(self._known), "changed": sorted(self._changed)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._distances = squareform(state["distances"])
+        self._known, self._changed = set(state["known"]), set(state["changed"])
+
+
+def _first_draws(plan: Plan) -> Draws:
+    """The draws by size, unless they can never give the aggregator as many clients as it needs."""
+    draws = draws_by_size(plan.sizes, plan.clients_per_round)
+    certain = [client for draw in draws if len(draw) == 1 for client in draw]
+    most = len(draws) - len(certain) + len(set(certain))
+    if most < (needed := getattr(plan.aggregator, "fewest_clients", 1)):
+        raise SetupError(
+            f"{type(plan.aggregator).__name__} needs {needed} distinct clients in a round, but large clients "
+            f"fill so many of the {len(draws)} clustered draws that there are at most {most}. "
+            "Raise clients_per_round, or use sampler=uniform."
+        )
+    return draws
+
+
+def _draw(draws: Draws, round: Round) -> dict[int, float]:
+    m, total = len(draws), sum(draws[0].values())
+    spread = sum(mass * (total - mass) for draw in draws for mass in draw.values())
+    round.log("sampling/weight_variance", spread / (m * total) ** 2)
+    drawn = [
+        list(draw)[np.searchsorted(np.cumsum(list(draw.values())), point, side="right")]
+        for draw, point in zip(draws, round.rng("sample").integers(total, size=m), strict=True)
+    ]
+    return {client: count / m for client, count in Counter(drawn).items()}
