@@ -11,6 +11,7 @@ INCIDENTAL = (
     "cache_mb",
     "data.cache",
     "data.download",
+    "deterministic",
     "evaluate",
     "evaluate_every",
     "experiment",

@@ -11,7 +11,11 @@ from flight.core.messages import Update
 
 def is_finite(tensor: Tensor) -> bool:
     # A sum is several times faster than `isfinite`, and only an overflow makes it err, on the safe side.
-    return not tensor.is_floating_point() or math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
+    return (
+        not tensor.is_floating_point()
+        or math.isfinite(tensor.detach().sum())
+        or bool(tensor.isfinite().all())
+    )
 
 
 def stayed_finite(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> bool:

@@ -28,6 +28,7 @@ class LocalTraining:
         decay: The factor per round of an "exponential" schedule.
         clip_norm: Largest Euclidean norm of the gradient, client rules' terms included.
         keep_optimizer: Keep each client's optimiser and scheduler state between its visits.
+        keep_statistics: Keep BatchNorm's running statistics with each client instead of aggregating them.
         compile: Run the module's children through `torch.compile`, once per process.
     """
 
@@ -43,6 +44,7 @@ class LocalTraining:
     decay: float = 1.0
     clip_norm: float | None = None
     keep_optimizer: bool = False
+    keep_statistics: bool = False
     compile: bool = False
 
     def __post_init__(self) -> None:

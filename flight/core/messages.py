@@ -19,6 +19,11 @@ class Job:
     messages: dict[str, Any]
     rule: int | None = None
 
+    def __str__(self) -> str:
+        if self.client is None:
+            return f"The global model's evaluation in round {self.round}"
+        return f"Client {self.client}{'' if self.rule is None else ' (queried)'} in round {self.round}"
+
 
 @dataclass
 class Update:

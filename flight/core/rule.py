@@ -42,8 +42,12 @@ class ClientRule(Described):
     def on_send(self, model: "LightningModule", visit: "Visit") -> None:
         """Training is over; the delta is taken after this."""
 
-    def after_aggregate(self, state: dict[str, Any], client: int, round: "Round") -> None:
-        """For each accepted client, once `round.weights` are the new ones. Changes to `state` are kept."""
+    def after_aggregate(self, state: dict[str, Any], client: int, round: "Round") -> dict[str, float] | None:
+        """On the server, for each accepted client, once `round.weights` are the new ones.
+
+        Changes to `state` are kept, and the numbers returned are logged for the client.
+        """
+        return None
 
     def on_query(self, model: "LightningModule", visit: "Visit") -> Any:
         """Answer `Round.query`, in evaluation mode and with autograd off. No change is kept."""

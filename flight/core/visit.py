@@ -16,6 +16,7 @@ from flight.core.weights import Weights
 # Entries of a client's state that flight itself keeps.
 PRIVATE = "private"  # tensors that were not sent, by name
 OPTIMIZER = "optimizer"
+EXTRA = "extra"  # what submodules give in `get_extra_state`, by path
 
 
 @dataclass

@@ -1,0 +1,7 @@
+"""Monitors that score a run as it goes, and early stopping."""
+
+from flight.evaluation.collapse import CollapseMonitor
+from flight.evaluation.early_stopping import EarlyStopping
+from flight.evaluation.knn_monitor import KNNMonitor
+
+__all__ = ["CollapseMonitor", "EarlyStopping", "KNNMonitor"]

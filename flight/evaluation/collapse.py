@@ -1,0 +1,79 @@
+"""Shows, without labels, whether an encoder still tells its inputs apart."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from flight.core import Callback, ClientRule, Round, Run, Visit
+from flight.core.batches import fetcher, inputs_and_labels, to_device
+from flight.errors import check_count
+from flight.evaluation.features import BATCH, check_encodes, effective_rank, spread
+
+LEAST_SPREAD = 0.02
+LEAST_RANK = 1.5
+_MOST_SETS = 32
+
+
+class CollapseMonitor(Callback):
+    """Logs the spread and effective rank of `encode`'s and `project`'s output, and warns if they collapse.
+
+    They are measured on up to `examples` evenly spaced examples of the data sets given.
+    """
+
+    def __init__(self, datasets: Sequence[Any], examples: int = 512) -> None:
+        check_count("examples", examples, least=2)
+        self._probe = _Probe(list(datasets)[:: math.ceil(len(datasets) / _MOST_SETS)], examples)
+
+    def rules(self) -> list[ClientRule]:
+        return [self._probe]
+
+    def setup(self, run: Run) -> None:
+        check_encodes(run.plan.model)
+        self._collapsed: set[str] = set()
+
+    def on_evaluate(self, round: Round) -> None:
+        plan = round.run.plan
+        if plan.personal:
+            round.log_clients(dict(round.query(self._probe, range(plan.clients))))
+        else:
+            (measures,) = round.share_out(self._probe, [None])
+            for name, value in measures.items():
+                round.log(name, value)
+        if round.number:  # an untrained network's features may well lie close together
+            self._warn(round)
+
+    def _warn(self, round: Round) -> None:
+        for kind in ("features", "projection"):
+            width, rank = round.row.get(f"{kind}/spread"), round.row.get(f"{kind}/effective_rank")
+            if width is None or rank is None or (width >= LEAST_SPREAD and rank >= LEAST_RANK):
+                self._collapsed.discard(kind)
+            elif kind not in self._collapsed:
+                self._collapsed.add(kind)
+                warnings.warn(
+                    f"Collapse in round {round.number}: {kind}/spread is {width:.4f} and {kind}/effective_rank is "
+                    f"{rank:.2f}. The encoder gives nearly the same output for every input, whatever the loss says.",
+                    stacklevel=2,
+                )
+
+
+class _Probe(ClientRule):
+    def __init__(self, datasets: list[Any], examples: int) -> None:
+        self.datasets, self.each = datasets, math.ceil(examples / len(datasets))
+
+    def on_query(self, model: Any, visit: Visit) -> dict[str, float]:
+        parts = []
+        for data in self.datasets:
+            count = min(len(data), self.each)
+            for rows in (torch.arange(count) * len(data) // count).split(BATCH):
+                inputs, _ = inputs_and_labels(to_device(fetcher(data)(rows), visit.device))
+                parts.append(model.encode(inputs[0] if isinstance(inputs, list | tuple) else inputs))
+        outputs = {"features": torch.cat(parts)}
+        if callable(getattr(model, "project", None)):
+            outputs["projection"] = model.project(outputs["features"])
+        measures = (spread, effective_rank)
+        return {
+            f"{kind}/{f.__name__}": f(values.flatten(1)) for kind, values in outputs.items() for f in measures
+        }

@@ -1,0 +1,71 @@
+"""Devices, precision, and the process-wide settings that a run's bits depend on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from flight.core import seeding
+from flight.errors import SetupError, check_choice, check_count
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: str
+    threads: int
+    deterministic: bool
+
+    def __post_init__(self) -> None:
+        check_choice("accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda", "mps"))
+        check_count("threads", self.threads)
+
+    def device(self, local_rank: int) -> torch.device:
+        """The device of one worker. Workers take this machine's GPUs in turn."""
+        if self.accelerator not in ("cpu", "mps") and torch.cuda.is_available():
+            return torch.device("cuda", local_rank % torch.cuda.device_count())
+        if self.accelerator in ("gpu", "mps") and torch.backends.mps.is_available():
+            return torch.device("mps", 0)
+        if self.accelerator in ("auto", "cpu"):
+            return seeding.CPU
+        raise SetupError(
+            f"accelerator={self.accelerator}, but torch {torch.__version__} finds no such device. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or use accelerator=cpu."
+        )
+
+    @contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        """Fix the threads and the choice of kernels, and leave the caller's settings and generators as found."""
+        cudnn = torch.backends.cudnn
+        threads, kernels = torch.get_num_threads(), (cudnn.benchmark, cudnn.deterministic)
+        cuda = device.type == "cuda"
+        strict = cuda and self.deterministic and not torch.are_deterministic_algorithms_enabled()
+        torch.set_num_threads(self.threads)
+        if cuda:
+            torch.cuda.set_device(device)
+            cudnn.benchmark, cudnn.deterministic = not self.deterministic, self.deterministic
+        if strict:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            with seeding.seeded(0, device):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            if cuda:
+                cudnn.benchmark, cudnn.deterministic = kernels
+            if strict:
+                torch.use_deterministic_algorithms(False)
+
+
+def choose_precision(precision: str | int, device: torch.device) -> str:
+    """Lightning's name for a precision. Weights keep the module's own type under all of them."""
+    name = _ALIASES.get(str(precision), str(precision))
+    check_choice("precision", name, PRECISIONS)
+    if name == "16-mixed" and device.type == "cpu":
+        raise SetupError("precision=16-mixed needs a GPU. On a CPU use bf16-mixed or 32-true.")
+    return name

@@ -1,0 +1,86 @@
+"""A module that serves client after client without remembering any of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from flight.core.rule import overrides
+from flight.core.weights import Layout, Weights, named_tensors
+from flight.errors import SetupError
+from flight.execution.snapshot import Snapshot
+
+
+class LiveModel:
+    """Owns one module on a device. `load` makes it a given client's, whatever was done to it before."""
+
+    def __init__(self, model: LightningModule, device: torch.device, compiled: bool) -> None:
+        self.model = model.to(device)
+        if compiled:
+            for child in model.children():
+                child.compile()
+        self._tensors = named_tensors(model)
+        self.fresh = {name: tensor.detach().clone() for name, tensor in self._tensors.items()}
+        self._memory = {name: tensor.data for name, tensor in self._tensors.items()}
+        self._parameters = [(p, p.data, p.requires_grad) for p in model.parameters()]
+        self._with_extra = {
+            path: module
+            for path, module in model.named_modules()
+            if overrides(module, nn.Module, "get_extra_state")
+        }
+        self._snapshot = Snapshot(model, self._tensors.values())
+        self._unsent: dict[Layout, list[str]] = {}
+
+    def load(
+        self, weights: Weights, private: Mapping[str, Tensor], extra: Mapping[str, Any], seed: int
+    ) -> None:
+        self._snapshot.restore()
+        self._snapshot.reseed(seed)
+        for parameter, memory, trained in self._parameters:
+            parameter.grad = None
+            if parameter.data_ptr() != memory.data_ptr():  # the module assigned to `.data`
+                parameter.data = memory
+            if parameter.requires_grad != trained:
+                parameter.requires_grad_(trained)
+        if weights.layout not in self._unsent:
+            weights.check_fit(self._tensors, type(self.model).__name__)
+            self._unsent[weights.layout] = [name for name in self._tensors if name not in weights]
+        for name, value in weights.parameters.items():
+            self._memory[name].copy_(value)
+        with torch.no_grad():
+            for name, value in weights.buffers.items():
+                self._tensors[name].copy_(value)
+            for name in self._unsent[weights.layout]:
+                self._tensors[name].copy_(private.get(name, self.fresh[name]))
+        for path, state in extra.items():
+            self._with_extra[path].set_extra_state(state)
+
+    def read(self, sent: Weights) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """Copies of the delta, the shared buffers, and (on the CPU) the other tensors that are not fresh."""
+        now = named_tensors(self.model)
+        self._check_shapes(now)
+        delta = sent.subtract_from([now[name] for name in sent.layout.names])
+        buffers = {
+            name: now[name].detach().clone(memory_format=torch.contiguous_format) for name in sent.buffers
+        }
+        private = {
+            name: now[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name in self._unsent[sent.layout]
+            if name in now and now[name].shape == self.fresh[name].shape
+            if not torch.equal(now[name], self.fresh[name])
+        }
+        return delta, buffers, private
+
+    def extra_state(self) -> dict[str, Any]:
+        return {path: module.get_extra_state() for path, module in self._with_extra.items()}
+
+    def _check_shapes(self, now: dict[str, Tensor]) -> None:
+        """Only a buffer that is left out of `state_dict`, and so is a mere cache, may appear or change shape."""
+        odd = [n for n, tensor in now.items() if n not in self.fresh or tensor.shape != self.fresh[n].shape]
+        if odd and (saved := sorted(self.model.state_dict().keys() & odd)):
+            raise SetupError(
+                f"{type(self.model).__name__} made or reshaped {', '.join(saved[:3])} while it trained. "
+                "Create every parameter and buffer, in its final shape, in __init__."
+            )

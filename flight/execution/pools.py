@@ -1,0 +1,122 @@
+"""Where jobs run. Results always come back in the order of the jobs, whoever finished first."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from flight.core import Update, Weights
+from flight.core.codec import count_bytes, map_tensors
+from flight.core.messages import Job
+from flight.errors import Interrupted, RunError, SetupError
+from flight.execution import signals
+from flight.execution.links import SERVER, Links
+from flight.execution.worker import Worker
+
+AHEAD_BYTES = 256 * 2**20  # how far one worker may run ahead of the result that the server needs next
+
+
+class OneProcess:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
+        return (self._worker.run(make(index)) for index in range(len(costs)))
+
+
+def balance(costs: Sequence[float], workers: int) -> list[int]:
+    """A worker for each job: the longest first, each to the least loaded (and to rank 0 last, as it has more to do)."""
+    loads = [(0.0, -rank) for rank in reversed(range(workers))]
+    owners = [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, rank = loads[0]
+        owners[index] = -rank
+        heapq.heapreplace(loads, (load + costs[index], rank))
+    return owners
+
+
+class ManyProcesses:
+    """Rank 0's side: hands out jobs, does its own share, and raises as soon as any worker is in trouble."""
+
+    def __init__(self, worker: Worker, links: Links) -> None:
+        self._worker, self._links = worker, links
+        self._tickets = itertools.count()
+        self._running: dict[int, dict[int, str]] = {peer: {} for peer in links.peers}
+        self._held: dict[int, Weights] = {}  # what each worker was sent last
+        self._results: dict[int, Any] = {}
+        worker.check = self._check
+
+    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
+        owners = balance(costs, self._links.size) if len(costs) > 1 else [SERVER] * len(costs)
+        tickets = [next(self._tickets) for _ in costs]
+        waiting: list[deque[int]] = [deque() for _ in range(self._links.size)]
+        for index, owner in enumerate(owners):
+            waiting[owner].append(index)
+        ahead: list[deque[int]] = [deque() for _ in waiting]  # bytes of the jobs begun and not yet yielded
+
+        def take(rank: int) -> tuple[int, Job] | None:
+            if not waiting[rank] or (len(ahead[rank]) >= 2 and sum(ahead[rank]) >= AHEAD_BYTES):
+                return None
+            job = make(index := waiting[rank].popleft())
+            ahead[rank].append(job.weights.nbytes + count_bytes(job.state))
+            return tickets[index], job
+
+        for ticket, owner in zip(tickets, owners, strict=True):
+            while True:
+                for peer in self._links.peers:
+                    while task := take(peer):
+                        self._send(peer, *task)
+                self._collect(wait=False)
+                if ticket in self._results:
+                    break
+                if task := take(SERVER):
+                    self._results[task[0]] = self._worker.run(task[1])
+                else:
+                    self._collect(wait=True)
+            ahead[owner].popleft()
+            yield self._results.pop(ticket)
+
+    def _send(self, peer: int, ticket: int, job: Job) -> None:
+        weights = None if self._held.get(peer) is job.weights else job.weights
+        self._held[peer] = job.weights
+        self._running[peer][ticket] = str(job)
+        self._links.send(peer, {"ticket": ticket, "job": {**vars(job), "weights": weights}})
+        self._check()
+
+    def _collect(self, wait: bool) -> None:
+        device = self._worker.device
+        while wait or not self._links.inbox.empty():
+            wait = False
+            peer, message = self._links.inbox.get()
+            if "ticket" not in message:
+                self._raise(peer, message)
+            del self._running[peer][message["ticket"]]
+            if "update" in message:
+                result = Update(**message["update"])
+                result.delta, result.buffers = map_tensors(
+                    (result.delta, result.buffers), lambda t: t.to(device)
+                )
+            else:
+                result = map_tensors(message["answer"], lambda tensor: tensor.to(device))
+            self._results[message["ticket"]] = result
+
+    def _check(self) -> None:
+        signals.check()
+        if self._links.alarms:
+            self._collect(wait=False)
+
+    def _raise(self, peer: int, message: dict[str, Any]) -> None:
+        signals.check()
+        if "signal" in message:
+            raise Interrupted(message["signal"])
+        if "error" in message:
+            error = (SetupError if message["setup"] else RunError)(f"{message['error']} (on worker {peer})")
+            raise error from (
+                RuntimeError(f"On worker {peer}:\n{message['trace']}") if message["trace"] else None
+            )
+        doing = next(iter(self._running[peer].values()), "No client")
+        raise RunError(
+            f"Worker {peer} died, perhaps for want of memory. {doing} was in its hands. "
+            "Repeat the command to continue from the last checkpoint."
+        )

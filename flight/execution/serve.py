@@ -1,0 +1,65 @@
+"""A worker's side of the links: take jobs, return results."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flight.core import Update
+from flight.core.messages import Job
+from flight.errors import Interrupted, RunError, SetupError
+from flight.execution import signals
+from flight.execution.links import SERVER, Links
+from flight.execution.worker import Worker
+
+
+def receive(links: Links) -> dict[str, Any] | None:
+    """The server's next message, or None if it has finished the run."""
+    _, message = links.inbox.get()
+    if "signal" in message:
+        raise Interrupted(message["signal"])
+    if "error" in message or message.get("ended"):
+        raise RunError(f"Rank {links.rank} stops, as rank 0 has: {message.get('error') or message['ended']}")
+    return None if "ended" in message else message
+
+
+def serve(links: Links, worker: Worker) -> None:
+    def check() -> None:
+        signals.check()
+        while links.alarms:  # skip the queued jobs, up to the message that ends the run
+            if receive(links) is None:
+                raise RunError(f"Rank {links.rank} stops, as rank 0 has left.")
+
+    worker.check = check
+    weights = None
+    while (message := receive(links)) is not None:
+        if message["job"]["weights"] is not None:
+            weights = message["job"]["weights"].to(worker.device)
+        result = worker.run(Job(**{**message["job"], "weights": weights}))
+        kind, value = ("update", vars(result)) if isinstance(result, Update) else ("answer", result)
+        links.send(SERVER, {"ticket": message["ticket"], kind: value})
+
+
+@contextmanager
+def reporting(links: Links) -> Iterator[None]:
+    """Tell the peers of any error, and close the links."""
+    try:
+        yield
+    except BaseException as error:
+        for peer in links.peers:
+            links.send(peer, _report(error))
+        raise
+    finally:
+        links.close()
+
+
+def _report(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, Interrupted):
+        return {"signal": error.signal}
+    cause = error.__cause__ if isinstance(error, RunError) else None
+    trace = "".join(traceback.format_exception(cause)) if cause else None
+    return {
+        "error": str(error) or type(error).__name__,
+        "setup": isinstance(error, SetupError),
+        "trace": trace,
+    }

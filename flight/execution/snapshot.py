@@ -1,0 +1,78 @@
+"""Puts a module's Python state back as it was, far faster than copying the module."""
+
+import logging
+import random
+from collections import deque
+from collections.abc import Collection
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flight.core import seeding
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, logging.Logger)
+
+
+class Snapshot:
+    """Remembers every attribute, container, array and loose tensor that a module can reach.
+
+    The contents of `managed` tensors are left to the caller.
+    """
+
+    def __init__(self, model: nn.Module, managed: Collection[Tensor]) -> None:
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._generators: list[Any] = []
+        seen = {id(tensor) for tensor in managed}
+        waiting: list[Any] = [model]
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in seen:
+                seen.add(id(value))
+                waiting.extend(self._remember(value))
+
+    def _remember(self, value: Any) -> Collection[Any]:
+        """Record one object and return those that it holds."""
+        if isinstance(value, Tensor):
+            self._arrays.append((value.detach(), value.detach().clone()))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._arrays.append((value, value.copy()))
+        elif isinstance(value, _GENERATORS):
+            self._generators.append(value)
+        elif isinstance(value, dict | list | set | deque):
+            if value:
+                self._filled.append((value, dict(value) if isinstance(value, dict) else list(value)))
+            else:
+                self._empty.append(value)
+            return list(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, tuple):
+            return value
+        elif not isinstance(value, _OPAQUE) and type(getattr(value, "__dict__", None)) is dict:
+            return [vars(value)]
+        return ()
+
+    def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, content in self._filled:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(content)
+        for array, content in self._arrays:
+            array[...] = content
+
+    def reseed(self, seed: int) -> None:
+        """Give the module's own generators new streams, or every visit would repeat the same draws."""
+        for index, generator in enumerate(self._generators):
+            own = seeding.derive(seed, "module generator", index)
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            else:
+                generator.seed(own)

@@ -1,0 +1,101 @@
+"""Starting workers on this machine. Run as a module, this file is such a worker."""
+
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import cloudpickle
+import torch
+from torch import distributed
+
+from flight.errors import FlightError, Interrupted, RunError, SetupError
+from flight.execution import signals
+from flight.execution.hardware import Hardware
+from flight.execution.links import SERVER, Links
+from flight.execution.serve import reporting, serve
+from flight.execution.worker import Brief, Worker
+
+_PATIENCE = timedelta(seconds=60)
+
+
+@contextmanager
+def spawned(brief: Brief, hardware: Hardware, size: int) -> Iterator[Links]:
+    """Links to `size` - 1 new processes, which do not outlive the block.
+
+    Each gets the module, the data and the rules through a pipe of its own, as `multiprocessing` would pass them.
+    """
+    try:
+        torch.save((brief, hardware), payload := io.BytesIO(), pickle_module=cloudpickle)
+    except Exception as error:
+        raise SetupError(
+            f"workers={size} must copy the module, the data sets and the rules to other processes, and failed: "
+            f"{error}. Open files and connections on first use, or start the ranks with torchrun."
+        ) from error
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
+    children: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryDirectory(prefix="flight-workers-") as folder:
+        path = str(Path(folder) / "store")
+        try:
+            for rank in range(1, size):
+                command = [sys.executable, "-m", __name__, path, str(rank), str(size), str(payload.tell())]
+                children.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
+            for child in children:
+                assert child.stdin is not None
+                with suppress(BrokenPipeError):
+                    child.stdin.write(payload.getbuffer())
+                    child.stdin.flush()
+            payload.close()
+            store = distributed.FileStore(path, -1)
+            while store.add("ready", 0) < len(children):
+                if any(child.poll() is not None for child in children):
+                    raise RunError("A worker ended while it was starting; its error is above. Try workers=1.")
+                time.sleep(0.02)
+            links = Links(store, SERVER, size, True, _PATIENCE)
+            try:
+                yield links
+            finally:
+                _end(children)  # they hold nothing, so there is no need to wait for their visits
+                links.close()
+        finally:
+            _end(children)
+
+
+def _end(children: list["subprocess.Popen[bytes]"]) -> None:
+    with signals.deferred():
+        for child in children:
+            child.kill()
+            child.wait()
+            with suppress(OSError):
+                assert child.stdin is not None
+                child.stdin.close()
+
+
+def _leave_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end of the pipe closes, however the parent ended
+    os._exit(1)
+
+
+def _main(path: str, rank: int, size: int, length: int) -> None:
+    payload = sys.stdin.buffer.read(length)
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    brief, hardware = torch.load(io.BytesIO(payload), weights_only=False)
+    del payload
+    device = hardware.device(rank)
+    store = distributed.FileStore(path, -1)
+    store.add("ready", 1)
+    links = Links(store, rank, size, True, _PATIENCE)
+    # The server shows these errors to the user.
+    with suppress(FlightError, Interrupted), signals.handled(), reporting(links), hardware.applied(device):
+        serve(links, Worker(brief, device))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], *map(int, sys.argv[2:]))

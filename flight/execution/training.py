@@ -1,0 +1,134 @@
+"""What the two loops have in common: batches, the learning rate, client rules and kept optimiser state."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from flight.core import ClientRule, Visit, seeding
+from flight.core.batches import fetcher
+from flight.core.rule import overrides
+from flight.core.visit import OPTIMIZER
+from flight.errors import SetupError
+
+LOSS_SCALE = "loss_scale"
+_RETURNED = "returned loss"
+
+
+class Training:
+    """One visit's training. Iterating over it gives one epoch's batches, shuffled anew each time."""
+
+    def __init__(
+        self, model: LightningModule, visit: Visit, rules: Sequence[ClientRule], check: Callable[[], None]
+    ) -> None:
+        self.model, self.visit, self.local = model, visit, visit.local
+        self.steps = self.examples = 0
+        self._check = check
+        self._batch_rules = [rule for rule in rules if overrides(rule, ClientRule, "on_batch")]
+        self.gradient_rules = [rule for rule in rules if overrides(rule, ClientRule, "adjust_gradients")]
+        self._shuffler = visit.rng("shuffle")
+        self._size = len(visit.data)
+        full, rest = divmod(self._size, self.local.batch_size)
+        self._batches = full + (not full or (rest > 1 and not self.local.drop_last))
+        self.epochs = None if self.local.steps else self.local.epochs or 1
+        self.total_steps = self.local.steps or (self.epochs or 1) * math.ceil(
+            len(self) / self.local.accumulate
+        )
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        fetch, order = fetcher(self.visit.data), torch.from_numpy(self._shuffler.permutation(self._size))
+        for start in range(0, self._batches * self.local.batch_size, self.local.batch_size):
+            self._check()
+            self.visit.recorder.batch_size = size = min(self.local.batch_size, self._size - start)
+            self.examples += size
+            batch = fetch(order[start : start + size])
+            for rule in self._batch_rules:
+                batch = rule.on_batch(batch, self.visit)
+            yield batch
+
+    def start(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], scaler: Any = None) -> None:
+        visit, name = self.visit, type(self.model).__name__
+        if schedulers and self.local.schedule != "constant":
+            raise SetupError(
+                f"{name} has a learning-rate scheduler of its own, which local.schedule would fight. "
+                "Use one of them: a module's scheduler restarts in each visit unless local.keep_optimizer is set."
+            )
+        if scaler is not None and self.gradient_rules and any(o.defaults.get("fused") for o in optimizers):
+            raise SetupError(
+                f"Under precision=16-mixed, {name}'s fused optimiser leaves the gradients scaled when "
+                f"{type(self.gradient_rules[0]).__name__} adds to them. Use fused=False or precision=bf16-mixed."
+            )
+        self._optimizers, self._schedulers, self._scaler = optimizers, schedulers, scaler
+        self._base = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
+        if self.local.keep_optimizer and (kept := visit.state.get(OPTIMIZER)):
+            for optimizer, state in zip(optimizers, kept["optimizers"], strict=True):
+                _restore(optimizer, state)
+            for scheduler, state in zip(schedulers, kept["schedulers"], strict=True):
+                scheduler.load_state_dict(state)
+        if scaler is not None and LOSS_SCALE in visit.state:  # or each visit would skip its first steps
+            scaler.load_state_dict(visit.state[LOSS_SCALE])
+        self._set_rate()
+        seeding.seed_globals(
+            seeding.derive(visit.seed, "train", visit.round, visit.client or 0), visit.device
+        )
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self.local.schedule == "linear":
+            self._set_rate()
+        self.visit.log("train/lr", optimizer.param_groups[0]["lr"])
+        if self.gradient_rules:
+            self.visit.stepping = optimizer
+            with torch.no_grad():
+                for rule in self.gradient_rules:
+                    rule.adjust_gradients(self.model, self.visit)
+            self.visit.stepping = None
+        self.steps += 1
+
+    def after_batch(self, outputs: Any) -> None:
+        """Take what Lightning passes to `on_train_batch_end`, whose loss is divided by `accumulate`."""
+        if isinstance(outputs, dict) and isinstance(outputs.get("loss"), Tensor):
+            self.visit.recorder.add(_RETURNED, outputs["loss"], self.visit.recorder.batch_size)
+
+    def finish(self) -> None:
+        if not self.steps:
+            raise SetupError(
+                f"{type(self.model).__name__} took no optimiser step. Check that configure_optimizers returns "
+                "an optimiser and, under manual optimisation, that training_step steps it."
+            )
+        if self.local.keep_optimizer:
+            self.visit.state[OPTIMIZER] = {
+                "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+                "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            }
+        if self._scaler is not None:
+            self.visit.state[LOSS_SCALE] = self._scaler.state_dict()
+
+    def metrics(self) -> dict[str, float]:
+        """All that was logged. If the module logged no loss, it is what `training_step` returned."""
+        metrics = self.visit.recorder.results()
+        if _RETURNED in metrics:
+            metrics.setdefault("train/loss", metrics.pop(_RETURNED) * self.local.accumulate)
+        return metrics
+
+    def _set_rate(self) -> None:
+        if self.local.schedule != "constant":
+            factor = self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.total_steps, 1))
+            for optimizer, rates in zip(self._optimizers, self._base, strict=True):
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * factor
+
+
+def _restore(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    # Stored state is contiguous, but fused kernels assume that it is laid out like its parameter.
+    for parameter, values in optimizer.state.items():
+        for key, value in values.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape and not parameter.is_contiguous():
+                values[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

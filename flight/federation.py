@@ -1,0 +1,152 @@
+"""A federated experiment, from its parts to its result."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningModule
+
+from flight import planning
+from flight.aggregators import FedAvg
+from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
+from flight.errors import SetupError, check_choice, check_count
+from flight.evaluation.defaults import default_monitors
+from flight.execution.hardware import Hardware
+from flight.fitting import Fitting, Parts
+from flight.result import Result
+from flight.samplers import Uniform
+from flight.tracking.accounts import Accounts
+from flight.tracking.progress import Progress
+
+
+class Federation:
+    """Clients that train one kind of module together.
+
+    Args:
+        model: Any LightningModule, which is copied and never changed; or a function from a client's id to its
+            module, which is called with torch seeded from `seed`.
+        datasets: Each client's training data: map-style data sets, not loaders.
+        aggregator: By default FedAvg.
+        sampler: By default uniform, without repeats.
+        rules: Client rules, applied in this order and before those that callbacks supply.
+        callbacks: Simulated faults, monitors, trackers and early stopping.
+        clients_per_round: A count, or as a float a fraction. By default all.
+        local: A visit's budget, schedule and loop. By default one epoch.
+        test_data: Scored as `test/...`, by the global model or else by every client's.
+        client_test_data: Instead of `test_data`, a set for each client.
+        validation_data: A hold-out for each client, scored as `val/...`.
+        knn_data: (bank, queries) of labelled examples, scored as `knn/top1` on the module's `encode`.
+        evaluate_every: Rounds between evaluations. The first and the last round always have one.
+        non_finite: Whether an update with NaN or infinity should "stop" the run, or whether to "exclude" it.
+            "auto" excludes only if a callback expects faults.
+        seed: Decides sampling, shuffling, augmentation and dropout.
+        output: The run folder. If it holds this run already, `fit` continues it. None keeps nothing.
+        workers: Processes on this machine. Under torchrun or srun the ranks are the workers.
+        threads: CPU threads for each worker. Results depend on it, but not on `workers`.
+        accelerator: "auto" (CUDA if there is any, else the CPU), "cpu", "gpu", "cuda" or "mps".
+        precision: "32-true", "bf16-mixed" or "16-mixed".
+        deterministic: On CUDA, use only repeatable kernels. Without it a GPU run is faster, but not repeatable.
+        cache_mb: Client state held in memory; the rest lies on disk.
+        progress: Show a progress bar or, without a terminal, a line for each round.
+        config: Settings to record and to compare on resuming, in place of those read from the objects.
+    """
+
+    def __init__(
+        self,
+        model: LightningModule | planning.Factory,
+        datasets: Sequence[Any],
+        *,
+        aggregator: Aggregator | None = None,
+        sampler: Sampler | None = None,
+        rules: Sequence[ClientRule] = (),
+        callbacks: Sequence[Callback] = (),
+        clients_per_round: int | float | None = None,
+        local: LocalTraining | None = None,
+        test_data: Any = None,
+        client_test_data: Sequence[Any] | None = None,
+        validation_data: Sequence[Any] | None = None,
+        knn_data: tuple[Any, Any] | None = None,
+        evaluate_every: int = 1,
+        non_finite: str = "auto",
+        seed: int = 0,
+        output: str | os.PathLike[str] | None = None,
+        workers: int = 1,
+        threads: int = 1,
+        accelerator: str = "auto",
+        precision: str | int = "32-true",
+        deterministic: bool = True,
+        cache_mb: int = 512,
+        progress: bool = True,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        data = planning.check_datasets("datasets", datasets)
+        check_count("seed", seed, least=0)
+        check_count("workers", workers)
+        check_count("evaluate_every", evaluate_every)
+        check_count("cache_mb", cache_mb, least=0)
+        check_choice("non_finite", non_finite, ("auto", "stop", "exclude"))
+        aggregator = _checked("aggregator", FedAvg() if aggregator is None else aggregator, Aggregator)
+        sampler = _checked("sampler", Uniform() if sampler is None else sampler, Sampler)
+        for name, parts, kind in (("rules", rules, ClientRule), ("callbacks", callbacks, Callback)):
+            for part in _checked(name, parts, Sequence):
+                if isinstance(_checked(f"An entry of {name}", part, kind), Aggregator | Sampler):
+                    raise SetupError(
+                        f"{type(part).__name__} is among the callbacks: pass it as aggregator= or sampler=."
+                    )
+        if test_data is not None and client_test_data is not None:
+            raise SetupError(
+                "test_data and client_test_data would both be logged as test/...: give one of them."
+            )
+        if knn_data is not None and (not isinstance(knn_data, tuple | list) or len(knn_data) != 2):
+            raise SetupError("knn_data: give a pair of labelled data sets, (bank, queries).")
+        scored = {
+            name: planning.check_datasets(name, sets, count)
+            for name, sets, count in (
+                ("test_data", None if test_data is None else [test_data], 1),
+                ("client_test_data", client_test_data, len(data)),
+                ("validation_data", validation_data, len(data)),
+                ("knn_data", knn_data, 2),
+            )
+            if sets is not None
+        }
+        monitors = default_monitors(model, data, scored, callbacks)
+        self._parts = Parts(
+            model=model,
+            data=data,
+            scored=scored,
+            aggregator=aggregator,
+            sampler=sampler,
+            rules=list(rules),
+            callbacks=[
+                sampler,
+                aggregator,
+                Accounts(),
+                *monitors,
+                *callbacks,
+                *([Progress()] if progress else []),
+            ],
+            clients_per_round=planning.cohort_size(clients_per_round, len(data)),
+            local=_checked("local", local or LocalTraining(), LocalTraining),
+            evaluate_every=evaluate_every,
+            non_finite=non_finite,
+            seed=int(seed),
+            output=None if output is None else Path(output).expanduser(),
+            workers=workers,
+            hardware=Hardware(accelerator, threads, deterministic),
+            precision=precision,
+            cache_bytes=cache_mb * 2**20,
+            config=config,
+        )
+
+    def fit(self, rounds: int) -> Result:
+        """Train until `rounds` rounds are done in all, counting those that `output` holds already."""
+        check_count("rounds", rounds, least=0)
+        return Fitting(self._parts, int(rounds)).complete()
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind) or isinstance(value, str):
+        wanted = "a list" if kind is Sequence else f"an instance of flight.{kind.__name__}"
+        raise SetupError(f"{name} is {value!r}: give {wanted}.")
+    return value

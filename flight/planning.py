@@ -1,0 +1,148 @@
+"""From what the user gave to a checked Plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from numbers import Integral
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
+from flight.core.sharing import shared_names, statistics_names
+from flight.core.weights import named_tensors
+from flight.errors import SetupError, check_count
+
+Factory = Callable[[int], LightningModule]
+
+
+class Modules:
+    """Makes each client's untrained module. The user's own object is never changed."""
+
+    def __init__(self, model: LightningModule | Factory, seed: int, rules: Sequence[ClientRule]) -> None:
+        if isinstance(model, type) or not callable(model):
+            raise SetupError(
+                f"model={model!r}: give a LightningModule, or a function from a client's id to one."
+            )
+        self._rules, self._seed = rules, seeding.derive(seed, "initial weights")
+        self._factory = None if isinstance(model, nn.Module) else model
+        self._template = self._own(model) if self._factory is None else None
+
+    @property
+    def same(self) -> bool:
+        return self._template is not None
+
+    def __call__(self, client: int) -> LightningModule:
+        if self._factory is None:
+            return deepcopy(self._template)  # type: ignore[arg-type]
+        with seeding.seeded(self._seed):  # one seed for all, so that layers in common start equal
+            return self._own(self._factory(client))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The starting point that the seed does not determine: that of a module built by the user."""
+        return {} if self._template is None else named_tensors(self._template)
+
+    def start_from(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Take another process's starting point. Tells whether it differed."""
+        own = self.tensors()
+        if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
+            raise SetupError(
+                "The module has other tensors than the one with which this run began. Use that one."
+            )
+        differed = any(not torch.equal(tensor, tensors[name]) for name, tensor in own.items())
+        for name, tensor in own.items():
+            tensor.detach().copy_(tensors[name])
+        return differed
+
+    def _own(self, model: Any) -> LightningModule:
+        name = type(model).__name__
+        if not isinstance(model, LightningModule):
+            raise SetupError(f"{name} is not a LightningModule: derive it from `lightning.LightningModule`.")
+        for method in ("training_step", "configure_optimizers"):
+            if getattr(type(model), method) is getattr(LightningModule, method) and method not in vars(model):
+                raise SetupError(f"{name} has no {method}, so a client cannot train it. Define one.")
+        if any(nn.parameter.is_lazy(tensor) for tensor in named_tensors(model).values()):
+            raise SetupError(f"{name} has lazy layers. Pass one batch through it first.")
+        try:
+            model = deepcopy(model).cpu()
+        except Exception as error:
+            raise SetupError(f"{name} cannot be copied for the clients: {error}") from error
+        model.zero_grad()
+        if not model.training:  # the mode of a frozen part is kept, but not that of the whole
+            model.train()
+        for rule in self._rules:
+            rule.prepare(model)
+        return model
+
+
+def initial_weights(model: LightningModule, local: LocalTraining) -> Weights:
+    kept = statistics_names(model) if local.keep_statistics else set()
+    return Weights.of(model, shared_names(model) - kept)
+
+
+def check_datasets(name: str, datasets: Any, count: int | None = None) -> list[Any]:
+    """A list of map-style data sets, `count` of them if that is given."""
+    if isinstance(datasets, Dataset | DataLoader | Mapping | Tensor) or not hasattr(datasets, "__len__"):
+        raise SetupError(
+            f"{name} is a {type(datasets).__name__}: give a list with one data set for each client."
+        )
+    if not len(datasets) or count not in (None, len(datasets)):
+        raise SetupError(f"{name} has {len(datasets)} data sets: give one for each client.")
+    return [check_dataset(f"{name}[{index}]", data) for index, data in enumerate(datasets)]
+
+
+def check_dataset(name: str, data: Any) -> Any:
+    indexed = hasattr(data, "__getitem__") or hasattr(data, "batch")
+    if isinstance(data, DataLoader | IterableDataset) or not indexed or not hasattr(data, "__len__"):
+        raise SetupError(
+            f"{name} is a {type(data).__name__}: give a data set with a length and indices. flight does the batching."
+        )
+    return data
+
+
+def check_sizes(sizes: Sequence[int], model: LightningModule, local: LocalTraining) -> None:
+    """Refuse clients that could take no step, which would otherwise count without having trained."""
+    normalises = any(isinstance(layer, _BatchNorm) and layer.training for layer in model.modules())
+    least = max(getattr(model, "smallest_batch", 1), 2 if normalises else 1)
+    why = f"{type(model).__name__} needs batches of at least {least}"
+    if local.batch_size < least:
+        raise SetupError(f"local.batch_size={local.batch_size}, but {why}.")
+    if small := [f"client {client} has {size}" for client, size in enumerate(sizes) if size < least]:
+        more = f", and {len(small) - 5} more have too few" if len(small) > 5 else ""
+        raise SetupError(
+            f"Too few examples: {', '.join(small[:5])}{more}; {why}. "
+            "Leave those clients out, or use fewer clients or more data."
+        )
+
+
+def cohort_size(asked: int | float | None, clients: int) -> int:
+    """A count is taken as it is. A float is a fraction of the clients, and selects at least one."""
+    if asked is None:
+        return clients
+    if isinstance(asked, Integral):
+        check_count("clients_per_round", asked)
+        if asked > clients:
+            raise SetupError(
+                f"clients_per_round={asked}, but there are {clients} clients. Use {clients} or fewer."
+            )
+        return int(asked)
+    if not isinstance(asked, float) or not 0 < asked <= 1:
+        raise SetupError(
+            f"clients_per_round={asked!r}: use a whole number, or a fraction above 0 and up to 1.0."
+        )
+    return max(1, round(asked * clients))
+
+
+def check_shared_layers(plan: Plan) -> None:
+    """Modules from a factory must all share the same tensors, or some would be loaded only in part."""
+    for client in range(1, plan.clients):
+        model = plan.new_model(client)
+        plan.initial.check_fit(named_tensors(model), f"client {client}'s module")
+        if odd := sorted(initial_weights(model, plan.local).keys() ^ plan.initial.keys()):
+            raise SetupError(
+                f"Clients 0 and {client} disagree on whether {odd[0]} is shared. Give them the same "
+                "`shared_modules`, or list it in `private_modules`."
+            )

@@ -1,0 +1,46 @@
+"""What `Federation.fit` returns."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning import LightningModule
+
+from flight.core import Run
+from flight.errors import SetupError, check_count
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result:
+    """A finished run. Under torchrun or srun only rank 0 has its results; `is_server` tells."""
+
+    def __init__(self, run: Run, is_server: bool = True) -> None:
+        self._run = run
+        self.is_server = is_server
+
+    @property
+    def folder(self) -> Path | None:
+        return self._run.folder
+
+    @cached_property
+    def metrics(self) -> "pd.DataFrame":
+        """One row for each round, from round 0, with the keys of metrics.jsonl as columns."""
+        import pandas as pd
+
+        return pd.DataFrame(self._run.rows)
+
+    @cached_property
+    def model(self) -> LightningModule | None:
+        """The evaluated module, on the CPU and in evaluation mode. None if every client has its own."""
+        return None if self._run.plan.personal or not self.is_server else self._run.evaluated_model()
+
+    def client_model(self, client: int) -> LightningModule:
+        """The module with which a client is evaluated: what the server has for it, and its private tensors."""
+        check_count("client", client, least=0)
+        if not self.is_server:
+            raise SetupError("Only rank 0 has the results: check `result.is_server` first.")
+        if client >= self._run.plan.clients:
+            raise SetupError(f"client={client}: the ids are 0 to {self._run.plan.clients - 1}.")
+        return self._run.evaluated_model(client)

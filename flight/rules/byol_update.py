@@ -1,0 +1,206 @@
+"""The client updates of FedU (Zhuang et al., 2021) and FedEMA (Zhuang et al., 2022)."""
+
+from typing import Any
+
+from lightning import LightningModule
+from torch import Tensor, nn
+
+from flight.core import ClientRule, Plan, Round, Visit
+from flight.core.weights import named_tensors
+from flight.errors import SetupError, check_choice, check_range
+from flight.models import BYOL
+from flight.models.backbones import main_path_convolutions
+from flight.rules.blending import blend, divergence
+
+STATE = "byol_update"
+DEFAULT_TAU = 0.7
+
+
+class BYOLUpdate(ClientRule):
+    """Decides, from a client's second visit on, how much of its own networks it keeps.
+
+    Args:
+        encoder: Which network the aggregated encoder replaces: "online", "target", "both" or "none". With
+            "ema" and "fedema" it is blended into the online encoder.
+        predictor: "global", "local", "dapu" (global if the divergence is below `threshold`), "ema" or "fedema".
+        aggregate_encoder: The encoder that clients take from the server and that is scored: "online" or "target".
+        scaler: FedEMA's constant λ. A client keeps min(λ × divergence, 1) of its own weights.
+        tau: Instead of `scaler`, each client's λ is `tau` over its first divergence. 0.7 if neither is set.
+        encoder_share: The client's own share under "ema".
+        predictor_share: Likewise.
+        divergence: "drift" compares the trained encoder with the visit's start, "global" with the next aggregate.
+        norm: "conv_mean" averages the norms of the backbone's main kernels; "l2" is one norm of all parameters.
+        selective: Reset a client that missed the previous round. By default on under "fedema", else off.
+    """
+
+    def __init__(
+        self,
+        encoder: str = "online",
+        predictor: str = "global",
+        *,
+        aggregate_encoder: str = "online",
+        scaler: float | None = None,
+        tau: float | None = None,
+        threshold: float = 0.4,
+        encoder_share: float = 0.0,
+        predictor_share: float = 0.0,
+        divergence: str = "drift",
+        norm: str = "conv_mean",
+        selective: bool | None = None,
+    ) -> None:
+        check_choice("update.encoder", encoder, ("online", "target", "both", "none", "ema", "fedema"))
+        check_choice("update.predictor", predictor, ("global", "local", "dapu", "ema", "fedema"))
+        check_choice("update.aggregate_encoder", aggregate_encoder, ("online", "target"))
+        check_choice("update.divergence", divergence, ("drift", "global"))
+        check_choice("update.norm", norm, ("conv_mean", "l2"))
+        check_range("update.threshold", threshold, 0)
+        check_range("update.encoder_share", encoder_share, 0, 1)
+        check_range("update.predictor_share", predictor_share, 0, 1)
+        if encoder in ("ema", "fedema") and aggregate_encoder == "target":
+            raise SetupError(
+                f"update.encoder={encoder} blends online encoders: use aggregate_encoder=online."
+            )
+        if scaler is not None and tau is not None:
+            raise SetupError(f"update.scaler={scaler} and update.tau={tau}: set only one of them.")
+        check_range("update.scaler", scaler or 0, 0)
+        check_range("update.tau", tau or 0, 0, 1)
+        self.scales = "fedema" in (encoder, predictor)
+        self.measures = self.scales or predictor == "dapu"
+        for name, changed, read, needs in (
+            ("scaler", scaler is not None, self.scales, "update=fedema"),
+            ("tau", tau is not None, self.scales, "update=fedema"),
+            ("threshold", threshold != 0.4, predictor == "dapu", "update=fedu"),
+            ("encoder_share", encoder_share != 0, encoder == "ema", "update.encoder=ema"),
+            ("predictor_share", predictor_share != 0, predictor == "ema", "update.predictor=ema"),
+        ):
+            if changed and not read:
+                raise SetupError(f"update.{name} would have no effect: it needs {needs}.")
+        self.encoder, self.predictor, self.aggregate_encoder = encoder, predictor, aggregate_encoder
+        self.scaler, self.tau, self.threshold = scaler, DEFAULT_TAU if tau is None else tau, threshold
+        self.encoder_share, self.predictor_share = encoder_share, predictor_share
+        self.divergence, self.norm = divergence, norm
+        self.selective = self.scales if selective is None else selective
+
+    def prepare(self, model: LightningModule) -> None:
+        if not isinstance(model, BYOL):
+            raise SetupError(
+                f"This update rule needs BYOL's online and target encoders, which {type(model).__name__} lacks. "
+                "Use update=replace, or a BYOL model."
+            )
+        model.target_is_shared = self.aggregate_encoder == "target"
+
+    def setup(self, plan: Plan) -> None:
+        model: Any = plan.model
+        if plan.aggregator.per_client:
+            raise SetupError(
+                f"{type(plan.aggregator).__name__} has no global model for an update rule to take in. "
+                "Use update=replace."
+            )
+        if model.predictor is None and self.predictor != "global" and self.predictor != self.encoder:
+            raise SetupError(f"update.predictor={self.predictor}, but the model has none. Use global.")
+        if self.norm == "l2":
+            self._compared = [name for name, _ in model.encoder.named_parameters()]
+        else:
+            self._compared = [f"backbone.{name}" for name in main_path_convolutions(model.encoder.backbone)]
+        if self.measures and not self._compared:
+            raise SetupError(
+                "update.norm=conv_mean, but the backbone has no convolutions. Use update.norm=l2."
+            )
+
+    def state_bytes(self, plan: Plan) -> int:
+        return sum(
+            t.nbytes for network in self._kept(plan.model).values() for t in named_tensors(network).values()
+        )
+
+    def on_receive(self, model: Any, visit: Visit) -> None:
+        own = visit.state.get(STATE)
+        if own is None or (self.selective and own["round"] != visit.round - 1):
+            _overwrite(model.target, named_tensors(model.encoder))
+            share = 0.0
+        else:
+            share = min((own["scaler"] or 0.0) * own["divergence"], 1.0) if self.scales else 0.0
+            self._take_encoder(model, own, share)
+            self._take_predictor(model, own, share)
+        if self.scales:
+            visit.log("update/blend", share)
+        if self.measures and self.divergence == "drift":
+            visit.scratch[STATE] = {
+                name: model.encoder.get_parameter(name).clone() for name in self._compared
+            }
+
+    def on_send(self, model: Any, visit: Visit) -> None:
+        own = {role: named_tensors(network) for role, network in self._kept(model).items()}
+        scaler = visit.state.get(STATE, {}).get("scaler", self.scaler)
+        visit.state[STATE] = {**own, "round": visit.round, "scaler": scaler}
+        if STATE in visit.scratch:
+            drift = divergence(visit.scratch[STATE], named_tensors(model.encoder), self.norm)
+            visit.state[STATE]["divergence"] = drift
+
+    def after_aggregate(self, state: dict[str, Any], client: int, round: Round) -> dict[str, float] | None:
+        if not self.measures:
+            return None
+        own = state[STATE]
+        if self.divergence == "global":
+            shared = [name for name in self._compared if f"encoder.{name}" in round.weights]
+            aggregate = {name: round.weights[f"encoder.{name}"] for name in shared}
+            own["divergence"] = divergence(aggregate, own["encoder"], self.norm)
+        if self.scales and own["scaler"] is None and own["divergence"] > 0:
+            own["scaler"] = self.tau / own["divergence"]
+        return {f"update/{key}": own[key] for key in ("divergence", "scaler") if own[key] is not None}
+
+    def _kept(self, model: Any) -> dict[str, nn.Module]:
+        """The networks that the weights sent will overwrite, and that are needed after that."""
+        needed = {
+            "encoder": self.encoder not in ("online", "both")
+            or (self.measures and self.divergence == "global"),
+            "target": model.target_is_shared and self.encoder in ("online", "none"),
+            "predictor": model.predictor is not None and self.predictor != "global",
+        }
+        return {role: getattr(model, role) for role, is_needed in needed.items() if is_needed}
+
+    def _take_encoder(self, model: Any, own: dict[str, Any], share: float) -> None:
+        received, other = (
+            (model.target, model.encoder) if model.target_is_shared else (model.encoder, model.target)
+        )
+        if self.encoder in ("both", "online" if model.target_is_shared else "target"):
+            _overwrite(other, named_tensors(received))
+        if self.encoder in ("ema", "fedema"):
+            share = share if self.encoder == "fedema" else self.encoder_share
+            blend(named_tensors(model.encoder), own["encoder"], share)
+        elif self.encoder in ("target", "none"):
+            _overwrite(model.encoder, own["encoder"])
+        if "target" in own:
+            _overwrite(model.target, own["target"])
+
+    def _take_predictor(self, model: Any, own: dict[str, Any], share: float) -> None:
+        if "predictor" in own and not (self.predictor == "dapu" and own["divergence"] < self.threshold):
+            share = {"fedema": share, "ema": self.predictor_share}.get(self.predictor, 1.0)
+            blend(named_tensors(model.predictor), own["predictor"], share)
+
+
+class FedEMA(BYOLUpdate):
+    """The further a client has diverged, the more of its own encoder and predictor it keeps."""
+
+    def __init__(
+        self,
+        *,
+        scaler: float | None = None,
+        tau: float | None = None,
+        divergence: str = "drift",
+        norm: str = "conv_mean",
+        selective: bool = True,
+    ) -> None:
+        super().__init__(
+            "fedema", "fedema", scaler=scaler, tau=tau, divergence=divergence, norm=norm, selective=selective
+        )
+
+
+class FedU(BYOLUpdate):
+    """A client takes the global predictor only while its divergence is below `threshold`."""
+
+    def __init__(self, threshold: float = 0.4, *, divergence: str = "drift", norm: str = "conv_mean") -> None:
+        super().__init__("online", "dapu", threshold=threshold, divergence=divergence, norm=norm)
+
+
+def _overwrite(network: nn.Module, values: dict[str, Tensor]) -> None:
+    blend(named_tensors(network), values, 1.0)

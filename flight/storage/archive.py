@@ -1,0 +1,126 @@
+"""Keeps a run in its folder, and brings it back."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from flight.core import Callback, LocalTraining, Run
+from flight.core.codec import map_tensors
+from flight.errors import SetupError
+from flight.settings import differences
+from flight.storage import folder as files
+from flight.storage.checkpoint import Checkpoint, Checkpoints
+from flight.storage.identity import check_identity
+from flight.tracking.weights import save_model
+
+
+class Archive:
+    """A claimed run folder. Nothing in it changes before `begin`."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any], environment: dict[str, Any]) -> None:
+        self.folder, self._identity = folder, identity
+        self._environment = {**environment, **files.versions()}
+        self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.saved = self.checkpoints.newest()
+        if self.saved is not None:
+            check_identity(self.saved.identity, identity, folder)
+        elif files.count_rows(folder) > 1:
+            raise SetupError(
+                f"{folder} holds results but no checkpoint, so its run cannot be continued. "
+                "Restore `checkpoints`, or name another `output` to start again."
+            )
+
+    def schedule_rounds(self, local: LocalTraining, rounds: int) -> int | None:
+        """The length with which the run first started, if it has."""
+        if self.saved is None:
+            return None
+        frozen = self.saved.schedule_rounds
+        if rounds < self.saved.round:
+            raise SetupError(
+                f"rounds={rounds}, but {self.folder} has already run {self.saved.round}. "
+                "Ask for that many or more, or name another `output`."
+            )
+        if local.schedule_ends and (rounds > frozen or local.schedule_rounds not in (None, frozen)):
+            raise SetupError(
+                f"The {local.schedule} learning rate of {self.folder} reaches zero after {frozen} rounds, which was "
+                f"fixed when the run began. It cannot go on to rounds={rounds} or take another length. Name another "
+                "`output`; to leave room for extending a run, start it with a larger local.schedule_rounds."
+            )
+        return frozen
+
+    def initial(self) -> dict[str, Tensor] | None:
+        return None if self.saved is None else self.checkpoints.load_initial(self.saved)
+
+    def restore(self, run: Run, callbacks: Sequence[Callback]) -> None:
+        if self.saved is None:
+            return
+        saved = self.saved
+        run.rows = files.read_rows(self.folder, saved.round)
+        run.weights, run.stop_reason = saved.weights.to(run.device), saved.stop_reason
+        run.summary.update(saved.summary)
+        run.store.files = dict(saved.clients)
+        for name, callback in _named(callbacks).items():
+            if name in saved.callbacks:
+                callback.load_state_dict(map_tensors(saved.callbacks[name], lambda t: t.to(run.device)))
+        if not run.done and (changes := differences(saved.environment, self._environment)):
+            warnings.warn(
+                f"The run goes on, but not to the same bits as it would have: {'; '.join(changes)}.",
+                stacklevel=2,
+            )
+
+    def is_finished(self, run: Run) -> bool:
+        summary = files.read_summary(self.folder)
+        return run.done and summary.get("status") == "finished" and summary.get("round") == len(run.rows) - 1
+
+    def begin(self, run: Run, initial: Mapping[str, Tensor]) -> None:
+        files.write_summary(self.folder, run)  # first, as it marks the folder as a run's
+        files.write_config(self.folder, run.config)
+        files.write_rows(self.folder, run.rows)
+        self.checkpoints.continue_from(self.saved)
+        self._initial = self.checkpoints.save_initial(initial) if self.saved is None else self.saved.initial
+        self.saved = None  # its weights need not stay in memory
+
+    def save_round(self, run: Run, callbacks: Sequence[Callback], row: dict[str, Any]) -> None:
+        """The row goes first: one that no checkpoint follows is dropped when the run continues."""
+        files.append_row(self.folder, row)
+        run.store.flush()
+        states = {name: callback.state_dict() for name, callback in _named(callbacks).items()}
+        checkpoint = Checkpoint(
+            round=row["round"],
+            weights=run.weights,
+            callbacks={name: state for name, state in states.items() if state},
+            clients=run.store.files,
+            initial=self._initial,
+            schedule_rounds=run.plan.schedule_rounds,
+            stop_reason=run.stop_reason,
+            summary=run.summary,
+            identity=self._identity,
+            environment=self._environment,
+        )
+        self.checkpoints.save(checkpoint)
+
+    def save_summary(self, run: Run, error: str | None = None) -> None:
+        files.write_summary(self.folder, run, error)
+
+    def save_models(self, run: Run) -> None:
+        round = len(run.rows) - 1
+        if not run.plan.personal:
+            save_model(self.folder / "model.safetensors", run.evaluated_model(), round)
+            return
+        for client in range(run.plan.clients):
+            save_model(self.folder / "clients" / f"{client}.safetensors", run.evaluated_model(client), round)
+
+
+def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """By class and not by position, so that monitors may come and go between restarts."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        named[f"{kind}.{seen[kind]}"] = callback
+        seen[kind] += 1
+    return named

@@ -1,0 +1,140 @@
+"""The run folder: who may write to it, and its config, metrics and summary."""
+
+import json
+import os
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from flight import __version__
+from flight.core import Run
+from flight.errors import SetupError
+from flight.files import plain, write_atomic, write_json
+
+FORMAT = 1
+LOCK = ".lock"
+HEADLINES = ("val/top1", "test/top1", "knn/top1")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold the folder for one writer. The system drops the lock of a process that dies."""
+    if folder.exists() and not folder.is_dir():
+        raise SetupError(f"output={folder} is a file. Name a folder.")
+    is_new = not folder.exists()
+    others = [] if is_new else sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    if others and "flight" not in read_summary(folder).get("versions", {}) and not _has_checkpoints(folder):
+        raise SetupError(
+            f"output={folder} is not a run folder, and holds other files ({', '.join(others[:3])}). "
+            "They were left as they are. Name a new or an empty folder."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK, timeout=0)
+        lock.acquire()
+    except Timeout as error:
+        raise SetupError(
+            f"Another process is writing to {folder}. Let it end, or set another output."
+        ) from error
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to output={folder}: {error.strerror}. Name another folder."
+        ) from error
+    try:
+        yield
+    finally:
+        if is_new and os.listdir(folder) == [LOCK]:  # the settings were refused
+            with suppress(OSError):
+                (folder / LOCK).unlink()
+                folder.rmdir()
+        lock.release()
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return (folder / "checkpoints" / "initial.safetensors").exists()
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """The summary, or nothing if it is absent or damaged: a run writes it anew from its checkpoint."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write_atomic(folder / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+
+def count_rows(folder: Path) -> int:
+    path = folder / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def read_rows(folder: Path, last: int) -> list[dict[str, Any]]:
+    """The rows of rounds 0 to `last`. Later ones belong to no checkpoint."""
+    path = folder / "metrics.jsonl"
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()[: last + 1]]
+        if [row["round"] for row in rows] == list(range(last + 1)):
+            return rows
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise SetupError(
+        f"{path} should hold rounds 0 to {last}, one on each line, and does not. "
+        "Restore it from a backup, or move the run folder away to start again."
+    )
+
+
+def write_rows(folder: Path, rows: list[dict[str, Any]]) -> None:
+    write_atomic(folder / "metrics.jsonl", "".join(map(_line, rows)))
+
+
+def append_row(folder: Path, row: dict[str, Any]) -> None:
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write(_line(row))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _line(row: dict[str, Any]) -> str:
+    return json.dumps(plain(row), allow_nan=False) + "\n"
+
+
+def write_summary(folder: Path, run: Run, error: str | None = None) -> None:
+    last = run.rows[-1] if run.rows else {}
+    summary = {
+        "format": FORMAT,
+        "status": run.status,
+        "round": last.get("round"),
+        "rounds": run.plan.rounds,
+        "last": {key: value for key, value in last.items() if not key.startswith("client/")},
+        "best": _best(run.rows),
+        "stop_reason": run.stop_reason,
+        "error": error,
+        **run.summary,
+        "versions": versions(),
+    }
+    write_json(folder / "summary.json", summary)
+
+
+def _best(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    for metric in HEADLINES:
+        if scored := [row for row in rows if row.get(metric) is not None]:
+            row = max(scored, key=lambda row: row[metric])
+            return {"metric": metric, "value": row[metric], "round": row["round"]}
+    return None
+
+
+@cache
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "torchvision", "lightning", "numpy")}
+    return {"flight": __version__, "python": platform.python_version(), **libraries}

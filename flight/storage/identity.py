@@ -1,0 +1,79 @@
+"""What a run must have in common with a checkpoint to continue from it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningModule
+
+from flight.core.batches import fingerprint
+from flight.core.describe import content_hash, describe
+from flight.core.weights import named_tensors
+from flight.errors import SetupError
+from flight.settings import differences, essential
+
+# The data's fingerprint stands in for where they lie, and the checkpoint holds the schedule's length.
+_NOT_COMPARED = ("rounds", "local.schedule_rounds", "data.root", "data.labelled_root")
+_SCORED = "scored on "
+_BASE_ATTRIBUTES = frozenset(vars(LightningModule()))
+
+
+def describe_module(model: LightningModule) -> dict[str, Any]:
+    """A module's name, hyperparameters, plain attributes, layers and optimiser settings."""
+    attributes = {key: value for key, value in vars(model).items() if key not in _BASE_ATTRIBUTES}
+    public = {key: value for key, value in {**model.hparams, **attributes}.items() if not key.startswith("_")}
+    shapes = [
+        (name, tuple(t.shape), str(t.dtype), t.requires_grad) for name, t in named_tensors(model).items()
+    ]
+    layers = [
+        (type(layer).__name__, {key: value for key, value in vars(layer).items() if _is_setting(key, value)})
+        for layer in list(model.modules())[1:]
+    ]
+    found = {
+        "name": type(model).__name__,
+        "layers": content_hash(shapes, layers),
+        "optimizer": _optimizer(model),
+    }
+    return describe({**public, **found})
+
+
+def _is_setting(key: str, value: Any) -> bool:
+    return not key.startswith("_") and isinstance(value, bool | int | float | str | tuple)
+
+
+def _optimizer(model: LightningModule) -> Any:
+    def reduced(value: Any) -> Any:
+        if hasattr(value, "param_groups"):
+            groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
+            return {"name": type(value).__name__, **(groups[0] if len(groups) == 1 else {"groups": groups})}
+        if isinstance(value, Mapping):
+            return {key: reduced(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [reduced(item) for item in value]
+        return {"name": type(value).__name__, **value.state_dict()} if hasattr(value, "state_dict") else value
+
+    try:
+        return reduced(model.configure_optimizers())
+    except Exception:  # it may need a Trainer; any real fault shows in the first visit
+        return None
+
+
+def identity(
+    config: Mapping[str, Any], data: Sequence[Any], scored: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """Flat settings, with fingerprints of the clients' data and of each kind of evaluation data."""
+    sets = {"clients' data": data, **{_SCORED + name: parts for name, parts in scored.items()}}
+    prints = {name: content_hash(*map(fingerprint, parts)) for name, parts in sets.items()}
+    return describe({**essential(config, without=_NOT_COMPARED), **prints})
+
+
+def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
+    """Evaluation data may be added or left out, but not exchanged."""
+    optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED)}
+    old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
+    if lines := differences(old, new):
+        listed = "".join(f"\n  {line}" for line in lines)
+        raise SetupError(
+            f"{folder} holds a run with other settings or data:{listed}\n"
+            "Go back to those to continue it, or name another `output` to start a new run."
+        )
