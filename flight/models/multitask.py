@@ -36,7 +36,7 @@ class MultiTask(ImageModel):
         temperature: SimCLR's.
         dropout: In the head under the contrastive loss.
         label_sets: For a model of pooled data: the labels of each client that went into it. It is then scored
-            as they are, on each set's images with a choice among that set's labels, and the scores are averaged.
+            as they are, on each set's images with a choice among its labels, and the scores are averaged.
     """
 
     objectives = ("simclr", "simsiam", "rotation")

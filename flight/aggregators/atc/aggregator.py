@@ -126,19 +126,19 @@ class ATC(Aggregator):
             return []
         if plan.local.schedule_ends and plan.schedule_rounds <= self._assign_rounds:
             raise SetupError(
-                f"The schedule's {plan.schedule_rounds} rounds end within the {self._assign_rounds} of Assign. "
+                f"The schedule's {plan.schedule_rounds} rounds end within Assign's {self._assign_rounds}. "
                 f"Set local.schedule_rounds to cover both stages, such as {plan.rounds}."
             )
         if not self._contrasts:
             if self.contrast_weight:
                 logger.warning(
-                    "ATC runs without its contrastive loss, which needs an aggregator.top_k above 1 and below "
-                    f"the {plan.clients_per_round} clients of a round. aggregator.contrast_weight=0 says so."
+                    "ATC runs without its contrastive loss, which needs aggregator.top_k above 1 and below "
+                    f"the {plan.clients_per_round} clients of a round. To mean that, set contrast_weight=0."
                 )
             return []
         if self.probe is None and min(plan.sizes) < 2:
             raise SetupError(
-                f"Client {int(np.argmin(plan.sizes))} has one example, and the synthetic set needs two of each. "
+                f"Client {int(np.argmin(plan.sizes))} has one example, and the synthetic set needs two. "
                 "Give it more, or set aggregator.contrast_weight=0."
             )
         return ["represent", "probe_inputs"] if self.probe is None else ["represent"]
@@ -201,8 +201,9 @@ class ATC(Aggregator):
         for client in range(run.plan.clients):
             weights = self.weights_for(client, run)
             state = {key: value for key, value in (run.store.get(client) or {}).items() if key != OPTIMIZER}
-            kept = {name: value for name, value in weights.items() if name not in run.weights}
-            run.store.put(client, OWN, {**state, PRIVATE: {**state.get(PRIVATE, {}), **kept}})
+            if kept := {name: value for name, value in weights.items() if name not in run.weights}:
+                state[PRIVATE] = {**state.get(PRIVATE, {}), **kept}
+            run.store.put(client, OWN, state)
             run.store.put(client, WEIGHTS, weights.select(run.weights.keys()))
 
     def _exchange(self, round: Round) -> None:

@@ -6,13 +6,8 @@ from scipy.cluster.hierarchy import linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
+from flight.core.columns import column_blocks
 from flight.errors import SetupError
-
-BLOCK = 1 << 20  # elements of the updates that are worked on at once
-
-
-def column_blocks(updates: Tensor) -> tuple[Tensor, ...]:
-    return updates.split(max(1, BLOCK // len(updates)), dim=1)
 
 
 def cosine_distances(updates: Tensor) -> np.ndarray:
@@ -20,11 +15,10 @@ def cosine_distances(updates: Tensor) -> np.ndarray:
 
     A zero update is at distance 1 from every other.
     """
-    device = "cpu" if updates.device.type == "mps" else updates.device
-    gram = torch.zeros(len(updates), len(updates), dtype=torch.float64, device=device)
-    for block in column_blocks(updates.detach()):
-        wide = block.to(device).double()
-        gram.addmm_(wide, wide.T)
+    gram = torch.zeros((), dtype=torch.float64)
+    for block in column_blocks(updates):
+        wide = block.double()
+        gram = gram + wide @ wide.T
     products = gram.cpu().numpy()
     norms = np.sqrt(products.diagonal())
     if broken := np.flatnonzero(~np.isfinite(norms)).tolist():

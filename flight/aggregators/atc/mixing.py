@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flight.aggregators.atc.circles import circles_of, cluster, column_blocks, cosine_distances, rank
+from flight.aggregators.atc.circles import circles_of, cluster, cosine_distances, rank
 from flight.errors import SetupError, check_count, check_positive, check_range
 from flight.files import plain
+
+_BLOCK_WIDTH = 2**16
 
 
 def atc_mixing(
@@ -78,7 +80,7 @@ def shares(
 def mix_in_place(deltas: Tensor, matrix: np.ndarray) -> None:
     """Replace (clients, parameters) by `matrix @ deltas`, without a second copy of them."""
     weights = torch.from_numpy(matrix).to(deltas)
-    for block in column_blocks(deltas):
+    for block in deltas.split(_BLOCK_WIDTH, dim=1):
         block.copy_(weights @ block)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from flight.core import Plan, Weights
-from flight.core.sharing import auxiliary_names, tensors_under
+from flight.core.sharing import auxiliary_names, statistics_names, tensors_under
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_choice
 
@@ -16,6 +16,8 @@ def assign_weights(plan: Plan) -> Weights:
     """The weights that Assign starts from: the shared ones, and those under `assign_modules`."""
     model = plan.model
     extra = tensors_under(model, getattr(model, "assign_modules", ())) - auxiliary_names(model)
+    if plan.local.keep_statistics:
+        extra -= statistics_names(model)
     return Weights.of(model, extra | plan.initial.keys())
 
 
@@ -40,6 +42,6 @@ def check_clients(plan: Plan, weights: Weights, objectives: Sequence[str], metho
         for method in methods:
             if not callable(getattr(model, method, None)):
                 raise SetupError(
-                    f"ATC's contrastive loss needs the method `{method}`, which {type(model).__name__} lacks. "
+                    f"ATC's contrastive loss needs a method `{method}`, which {type(model).__name__} lacks. "
                     "Use model=multitask or model=text, or do without it: aggregator.contrast_weight=0."
                 )

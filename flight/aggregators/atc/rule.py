@@ -20,7 +20,7 @@ LOSS = "train/contrastive_loss"
 
 
 class ATCRule(ClientRule):
-    """Trains on the objective that the server names, reports on the probe set and adds the contrastive term."""
+    """Trains on the assigned objective, reports on the probe set and adds the contrastive term."""
 
     def __init__(self, weight: float, temperature: float, probe_batch_size: int) -> None:
         self.weight = weight
