@@ -1,0 +1,59 @@
+"""One label for each text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics.functional.classification import multiclass_accuracy
+
+from flight.errors import check_count
+from flight.text.bert import Bert
+from flight.text.examples import Batch, TextSet, padded
+from flight.text.model import TextModel
+from flight.text.rows import Row
+
+
+class LabelledSet(TextSet):
+    """Batches of `ids` and `labels`."""
+
+    task = "classification"
+
+    def __init__(
+        self, rows: Sequence[Row], bert: Bert, *, max_tokens: int = 128, assign_tokens: int | None = None
+    ) -> None:
+        super().__init__(rows, bert, max_tokens, assign_tokens)
+
+    def _examples(self, row: Row) -> list[dict[str, Any]]:
+        tokens = self._tokenize(row, "text")
+        return [{**self._text(tokens), "ids": self._input(tokens), "label": row["label"]}]
+
+    def _collate(self, examples: list[dict[str, Any]]) -> Batch:
+        return {
+            "ids": padded((example["ids"] for example in examples), self.vocabulary.pad),
+            "labels": torch.tensor([example["label"] for example in examples]),
+        }
+
+
+class TextClassifier(TextModel):
+    """A linear head on the pooled first token. Scores `top1`, in percent; `options` are `TextModel`'s."""
+
+    def __init__(self, bert: Bert, classes: int, *, dropout: float = 0.1, **options: Any) -> None:
+        check_count("classes", classes, 2)
+        super().__init__(bert, dropout=dropout, **options)
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(self.width, classes))
+        self.classes = classes
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.pooler(self.states(ids)))
+
+    def task_loss(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(self(batch["ids"]), batch["labels"])
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.tested += zip(self(batch["ids"]).argmax(dim=1).tolist(), batch["labels"].tolist(), strict=True)
+
+    def on_test_epoch_end(self) -> None:
+        predictions, labels = torch.tensor(self.tested).T
+        self.log("top1", 100 * multiclass_accuracy(predictions, labels, self.classes, average="micro"))

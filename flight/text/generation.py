@@ -1,0 +1,131 @@
+"""From one text to another, such as a summary or a question."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torchmetrics.functional.text import bleu_score, rouge_score
+from transformers import GenerationConfig
+
+from flight.errors import SetupError, check_count, check_range
+from flight.text.bert import Bert
+from flight.text.examples import Batch, TextSet, padded
+from flight.text.model import TextModel
+from flight.text.rows import Row
+
+ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+class PairSet(TextSet):
+    """Batches of `ids`, `targets` of at most `target_tokens` with their markers, and uncut `references`."""
+
+    task = "generation"
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        bert: Bert,
+        *,
+        max_tokens: int = 128,
+        assign_tokens: int | None = None,
+        target_tokens: int = 64,
+    ) -> None:
+        check_count("target_tokens", target_tokens, 3)
+        bert.check_length("target_tokens", target_tokens)
+        self.target_tokens = target_tokens
+        super().__init__(rows, bert, max_tokens, assign_tokens)
+
+    def _examples(self, row: Row) -> list[dict[str, Any]]:
+        vocabulary, source, target = (
+            self.vocabulary,
+            self._tokenize(row, "source"),
+            self._tokenize(row, "target"),
+        )
+        body = np.insert(target.ids, np.flatnonzero(np.diff(target.sentences)) + 1, vocabulary.sentence_break)
+        framed = np.r_[vocabulary.start, body[: self.target_tokens - 2], vocabulary.end].astype(np.int32)
+        return [
+            {**self._text(source), "ids": self._input(source), "target": framed, "reference": row["target"]}
+        ]
+
+    def _collate(self, examples: list[dict[str, Any]]) -> Batch:
+        return {
+            "ids": padded((example["ids"] for example in examples), self.vocabulary.pad),
+            "targets": padded((example["target"] for example in examples), self.vocabulary.pad),
+            "references": [example["reference"] for example in examples],
+        }
+
+
+class TextGenerator(TextModel):
+    """Scores the F measure of `rouge1`, `rouge2` and `rougeL`, and corpus `bleu` to 4-grams, in percent.
+
+    Args:
+        beams: 1 is greedy decoding.
+        length_penalty: Beams are compared by log-probability over length to this power.
+        no_repeat_ngram: No run of this many tokens appears twice; 0 allows any.
+        min_new_tokens: With `max_new_tokens`, bounds what is generated.
+        options: As for `TextModel`.
+    """
+
+    def __init__(
+        self,
+        bert: Bert,
+        *,
+        label_smoothing: float = 0.1,
+        beams: int = 1,
+        length_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        min_new_tokens: int = 1,
+        max_new_tokens: int = 64,
+        **options: Any,
+    ) -> None:
+        check_range("label_smoothing", label_smoothing, 0, 1)
+        check_count("beams", beams)
+        check_range("length_penalty", length_penalty, 0)
+        check_count("no_repeat_ngram", no_repeat_ngram, 0)
+        check_count("min_new_tokens", min_new_tokens, 0)
+        check_count("max_new_tokens", max_new_tokens, max(1, min_new_tokens))
+        bert.check_length("max_new_tokens", max_new_tokens)
+        if beams == 1 and length_penalty != 1:
+            raise SetupError(
+                f"length_penalty={length_penalty} does nothing with one beam: raise beams, or use 1."
+            )
+        super().__init__(bert, **options)
+        self.label_smoothing = label_smoothing
+        # Kept apart from the model's configuration, where transformers 5 refuses them.
+        self.decoding = GenerationConfig(
+            do_sample=False,
+            num_beams=beams,
+            length_penalty=float(length_penalty),
+            no_repeat_ngram_size=no_repeat_ngram,
+            min_new_tokens=min_new_tokens,
+            max_new_tokens=max_new_tokens,
+            decoder_start_token_id=self.vocabulary.start,
+            eos_token_id=self.vocabulary.end,
+            pad_token_id=self.vocabulary.pad,
+        )
+
+    def task_loss(self, batch: Batch) -> Tensor:
+        return self.sequence_loss(batch["ids"], batch["targets"], self.label_smoothing)
+
+    def generate(self, ids: Tensor) -> list[str]:
+        visible = (ids != self.vocabulary.pad).long()
+        generated = self.seq2seq.generate(ids, attention_mask=visible, generation_config=self.decoding)
+        return [self.vocabulary.decode(row) for row in generated.tolist()]
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        references = map(self.vocabulary.words, batch["references"])
+        self.tested += zip(self.generate(batch["ids"]), references, strict=True)
+
+    def on_test_epoch_end(self) -> None:
+        predictions, references = [text for text, _ in self.tested], [[text] for _, text in self.tested]
+        scores = rouge_score(predictions, references, normalizer=_without_punctuation, rouge_keys=ROUGES)
+        for name in ROUGES:
+            self.log(name, 100 * scores[f"{name}_fmeasure"])
+        self.log("bleu", 100 * bleu_score(predictions, references))
+
+
+def _without_punctuation(text: str) -> str:
+    """ROUGE's usual form for ASCII. That form would erase the letters of other scripts, and score them 0."""
+    return re.sub(r"[\W_]+", " ", text.lower())
