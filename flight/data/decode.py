@@ -112,6 +112,8 @@ def _eight_bits(image: Image.Image, low_bytes: np.ndarray | None, form: Form) ->
     if not np.isfinite(span).all():
         raise ValueError("it holds NaN or infinite values")
     scaled = (values.astype(np.float32) - span.black) * (255 / (span.white - span.black))
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        scaled = 255 - scaled  # zero is white here, which Pillow heeds only up to 8 bits
     result = Image.fromarray(scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8))
     if image.mode == "RGBA":
         result.putalpha(image.getchannel("A"))

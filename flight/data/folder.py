@@ -42,7 +42,7 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
     labels = {entry.label for entry in entries if entry.label}
     if len(labels) > 1 and all(map(split_named, labels)):
         raise SetupError(
-            f"{setting}={spelt(levels)} would make classes of {listed(sorted(labels))}. Call that level split."
+            f"{setting}={spelt(levels)} would make classes of {listed(sorted(labels))}. Call them split."
         )
 
     splits = Counter(entry.split for entry in entries)

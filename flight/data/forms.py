@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image, ImageColor
 
 from flight.errors import SetupError, check_choice, check_count, check_range
@@ -63,7 +64,7 @@ def fitted(image: Image.Image, form: Form) -> bytes:
         return image.convert("L").tobytes()
     if image.mode == "L":
         return image.tobytes() * 3
-    return b"".join(image.tobytes("raw", band) for band in "RGB")
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(-1, 3).T.tobytes()
 
 
 def _resized(image: Image.Image, width: int, height: int) -> Image.Image:

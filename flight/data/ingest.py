@@ -18,7 +18,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from flight.data.cache import PixelWriter, cached
 from flight.data.checks import printable
-from flight.data.decode import MAX_PIXELS, Decoded, decode, known_formats
+from flight.data.decode import MAX_PIXELS, Decoded, Span, decode, known_formats
 from flight.data.forms import Form
 from flight.data.pixels import Pixels
 from flight.data.progress import tracked
@@ -66,9 +66,9 @@ def _version(paths: list[str]) -> str:
         try:
             status = os.stat(path)
             stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        except OSError:
+        except (OSError, ValueError):  # the locale may be unable to spell the name
             stamp = "absent"
-        digest.update(os.fsencode(f"{path}\0{stamp}\0"))
+        digest.update(f"{path}\0{stamp}\0".encode(errors="surrogatepass"))
     return digest.hexdigest()
 
 
@@ -88,7 +88,7 @@ def _write(
     assert form.channels is not None
     writer.start(len(paths), (form.channels, form.size, form.size))
     facts: dict[str, Any] = {"unreadable": [], "hashes": [], "multi_frame": 0, "resized": 0}
-    spans = {}
+    spans: dict[float, Span] = {}
     with (
         closing(_read_all(paths, form)) as images,
         closing(tracked(images, len(paths), "Decoding images")) as shown,

@@ -53,7 +53,9 @@ class _Detector:
         tops = sorted({path[0] for path in folders if path})
         below = {path[1:] for path in folders if path}
         if not tops:
-            return above if set(above) - {"any"} else ()
+            while above[-1:] == ("any",):
+                above = above[:-1]
+            return above
         if () in folders:
             guess = "split/class" if "split" not in above and any(map(split_named, tops)) else "class"
             raise self.ambiguous(

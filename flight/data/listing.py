@@ -34,7 +34,7 @@ class Listing:
 
 def split_named(name: str) -> str | None:
     """train, val or test, if `name` is one of their usual names in any letter case."""
-    return SPLITS.get(_SET.sub("", name.strip().casefold()))
+    return SPLITS.get(_SET.sub("", unicodedata.normalize("NFKC", name).strip().casefold()))
 
 
 def composed(name: str) -> str:

@@ -120,7 +120,7 @@ def _check_unlabelled(listing: Listing) -> None:
     if any(entry.label is not None for entry in listing.entries):
         raise SetupError(
             "data.labelled_root is for unlabelled training, and data.root has labels of its own. "
-            "Leave it out, or drop those labels with data.layout (flat, site, split) or data.label_column=none."
+            "Leave it out, or drop those labels with data.layout=flat or data.label_column=none."
         )
 
 

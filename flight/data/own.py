@@ -1,6 +1,8 @@
 """A user's own images: from a listing of files to a decoded source."""
 
 import hashlib
+import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -40,11 +42,9 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
     classes = sorted({entry.label for entry in entries if entry.label is not None})
     sites = [entry.site for entry in entries]
     for kind, names in (("classes", classes), ("sites", sorted(set(filter(None, sites))))):
-        spellings = Counter(name.strip().casefold() for name in names)
-        if alike := [name for name in names if spellings[name.strip().casefold()] > 1]:
-            report.append(
-                f"Warning: these differ only in case or spaces, and are separate {kind}: {listed(alike)}"
-            )
+        spellings = Counter(map(_loosely, names))
+        if alike := [name for name in names if spellings[_loosely(name)] > 1]:
+            report.append(f"Warning: these look alike, but are separate {kind}: {listed(alike)}")
     if len(classes) == 1:
         report.append("Warning: there is one class only, so every accuracy is 100%.")
     codes: dict[str | None, int] = {None: UNLABELLED, **{name: code for code, name in enumerate(classes)}}
@@ -60,6 +60,12 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
     )
 
 
+def _loosely(name: str) -> str:
+    """One spelling for Cat and cat, or for 007, 7 and 7.0."""
+    name = unicodedata.normalize("NFKC", name).strip().casefold()
+    return str(float(name)) if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?(e[-+][0-9]+)?", name) else name
+
+
 def _used(entries: list[Entry], test_split: str, report: list[str], record: dict[str, Any]) -> list[Entry]:
     sizes = Counter(entry.split for entry in entries)
     if not sizes["train"]:
@@ -68,7 +74,7 @@ def _used(entries: list[Entry], test_split: str, report: list[str], record: dict
             "Add one, or point data.root at the images to train on."
         )
     labelled = {entry.split for entry in entries if entry.label is not None}
-    tested = next((split for split in ("test", "val") if split in labelled), None)
+    tested: str | None = next((split for split in ("test", "val") if split in labelled), None)
     if test_split != "auto":
         if test_split not in labelled:
             raise SetupError(

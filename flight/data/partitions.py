@@ -219,9 +219,10 @@ def _by_dirichlet(
         )
     for client, size in enumerate(sizes):
         check_count(f"partition.sizes[{client}]", size)
-    if sum(sizes) > images.sum():
-        raise SetupError(f"partition.sizes adds up to {sum(sizes)}, but there are {images.sum()} images.")
-    return dirichlet.counts_by_client(images, np.array(list(sizes)), alpha, generator)
+    wanted = np.array(list(sizes))
+    if wanted.sum() > images.sum():
+        raise SetupError(f"partition.sizes adds up to {wanted.sum()}, but there are {images.sum()} images.")
+    return dirichlet.counts_by_client(images, wanted, alpha, generator)
 
 
 def _even(total: int, parts: int) -> np.ndarray:

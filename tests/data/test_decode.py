@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from flight.data import load_images
+from flight.data.scan import SUPPORTED
 from flight.errors import SetupError
 
 NOISE = np.random.default_rng(0).integers(256, size=(12, 12, 3), dtype=np.uint8)
@@ -91,6 +92,7 @@ def test_every_form_of_grey_gives_the_same_bits(tmp_path, read, settings):
         Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / name)
     Image.fromarray((grey.astype(np.uint16) * 257).astype(">u2")).save(tmp_path / "big-endian.tif")
     Image.fromarray(grey / np.float32(255)).save(tmp_path / "float.tif")
+    Image.fromarray((~grey).astype(np.uint16) * 257).save(tmp_path / "zero is white.tif", tiffinfo={262: 0})
     images = read(**settings)
     assert (images == images[0]).all()
     assert "size" in settings or (images == grey[..., None]).all()
@@ -194,6 +196,21 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, load, side):
     (tmp_path / "a.png").write_bytes(png(side, side, 8, 0, []))
     with pytest.raises(SetupError, match="limit of 150,000,000 pixels"):
         load()
+
+
+def test_a_file_cut_short_is_found_in_every_format(tmp_path, load):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(48, 48, 3), dtype=np.uint8))
+    suffixes = sorted(SUPPORTED & Image.registered_extensions().keys())
+    for suffix in suffixes:
+        image.save(path := tmp_path / f"whole{suffix}")
+        for share in (0.5, 0.9):
+            (tmp_path / f"cut {share}{suffix}").write_bytes(
+                path.read_bytes()[: int(share * path.stat().st_size)]
+            )
+    image.save(tmp_path / "progressive.jpg", progressive=True)
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "progressive.jpg").read_bytes()[:1500])
+    skipped = {entry["file"] for entry in load(skip_unreadable=True).record["skipped"]}
+    assert skipped == {path.name for path in tmp_path.glob("cut*")}
 
 
 def test_a_cut_file_is_found_even_if_pillow_was_told_to_be_lenient(tmp_path, load, monkeypatch):

@@ -166,6 +166,12 @@ def test_a_manifest_gives_what_its_folder_gives_in_any_row_order(tree, tmp_path,
     assert partition(listed, "natural", clients=None, seed=0).names == ["007", "7"]
 
 
+def test_labels_that_look_alike_stay_apart_with_a_warning(write):
+    data = load_images("manifest", root=write("path,label\nb.png,1\nc.png,1.0\nété/a.png,10\n"))
+    assert data.classes == ["1", "1.0", "10"]
+    assert "Warning: these look alike, but are separate classes: 1, 1.0" in data.report
+
+
 def test_missing_files_are_listed_by_row(write):
     path = write("My list\npath,label\nz.png,x\nb.png,x\n\nC:\\a.png,y\nc.png,\n")
     with pytest.raises(SetupError, match=r"(?s)row 3: z.png: the file is missing.*row 6: C:/a.png"):
