@@ -17,6 +17,7 @@ INCIDENTAL = (
     "experiment",
     "local.compile",
     "local.loop",
+    "method",
     "output",
     "progress",
     "save",

@@ -81,6 +81,12 @@ class BYOLUpdate(ClientRule):
         self.divergence, self.norm = divergence, norm
         self.selective = self.scales if selective is None else selective
 
+    @property
+    def only_replaces(self) -> bool:
+        """True if this is what every model does without any rule."""
+        switches = (self.encoder, self.predictor, self.aggregate_encoder, self.selective)
+        return switches == ("online", "global", "online", False)
+
     def prepare(self, model: LightningModule) -> None:
         if not isinstance(model, BYOL):
             raise SetupError(

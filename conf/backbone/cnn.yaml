@@ -1,0 +1,4 @@
+# 3x3 convolutions of stride 2 with BatchNorm, then an average over the image.
+name: cnn
+widths: [16, 32, 64, 128]
+standardize: true  # by the mean and deviation of each channel in the training set

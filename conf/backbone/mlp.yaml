@@ -1,0 +1,4 @@
+# Dense layers.
+name: mlp
+widths: [200, 200]
+standardize: false  # by the mean and deviation of each channel in the training set

@@ -1,0 +1,5 @@
+# @package _global_
+# SimCLR under FedAvg.
+defaults:
+  - override /model: simclr
+  - override /update: replace

@@ -1,0 +1,5 @@
+# @package _global_
+# SimSiam under FedAvg.
+defaults:
+  - override /model: simsiam
+  - override /update: replace

@@ -1,0 +1,5 @@
+# @package _global_
+# BYOL with a divergence-aware predictor.
+defaults:
+  - override /model: byol
+  - override /update: fedu

@@ -1,0 +1,5 @@
+# @package _global_
+# The encoder as it is initialised.
+defaults:
+  - override /update: replace
+rounds: 0

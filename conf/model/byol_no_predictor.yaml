@@ -1,0 +1,5 @@
+defaults:
+  - byol
+  - _self_
+name: byol_no_predictor
+predictor: none

@@ -1,0 +1,5 @@
+defaults:
+  - byol
+  - _self_
+name: byol_no_sg
+stop_gradient: false

@@ -1,0 +1,7 @@
+defaults:
+  - moco_v2
+  - /recipe/constant_rate@_global_
+  - _self_
+name: moco
+projector: linear
+temperature: 0.07

@@ -1,0 +1,5 @@
+defaults:
+  - simsiam
+  - _self_
+name: simsiam_no_sg
+stop_gradient: false

@@ -1,0 +1,5 @@
+defaults:
+  - simsiam
+  - _self_
+name: symmetric
+predictor: none

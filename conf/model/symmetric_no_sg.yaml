@@ -1,0 +1,6 @@
+defaults:
+  - simsiam
+  - _self_
+name: symmetric_no_sg
+predictor: none
+stop_gradient: false

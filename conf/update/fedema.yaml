@@ -1,0 +1,6 @@
+defaults:
+  - replace
+  - _self_
+name: fedema
+encoder: fedema
+predictor: fedema

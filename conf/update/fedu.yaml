@@ -1,0 +1,5 @@
+defaults:
+  - replace
+  - _self_
+name: fedu
+predictor: dapu

@@ -1,0 +1,75 @@
+"""The config files that ship with flight, and those in the user's folders."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from flight.errors import SetupError, check_choice
+
+GROUPS = ("data", "partition", "model", "backbone", "augment", "update", "aggregator", "sampler", "byzantine")
+PRESETS = ("experiment", "method")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has conf/ inside the package, and a checkout beside it.
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class Catalogue:
+    def __init__(self, folders: Sequence[str | os.PathLike[str]] = ()) -> None:
+        self.folders = [Path(folder).expanduser().resolve() for folder in folders]
+        self.files: dict[str, dict[str, Path]] = {group: {} for group in GROUPS + PRESETS}
+        for folder in (BUILT_IN, *self.folders):
+            found = [
+                (group, path) for group in self.files for path in sorted(folder.glob(f"{group}/[!.]*.yaml"))
+            ]
+            if not found:
+                raise SetupError(
+                    f"--config-dir {folder} has no configs. They lie in a folder named after their group, "
+                    "as in experiment/mine.yaml or aggregator/mine.yaml."
+                )
+            for group, path in found:
+                if self.files[group].setdefault(path.stem, path) != path:
+                    raise SetupError(
+                        f"{path} is hidden by {self.files[group][path.stem]}. Give it another name."
+                    )
+
+    def make_importable(self) -> None:
+        """Let a user's `_target_` name a module that lies in, or beside, a config folder."""
+        for place in (place for folder in self.folders for place in (folder, folder.parent)):
+            if str(place) not in sys.path:
+                sys.path.append(str(place))
+
+    def compose(self, choices: Mapping[str, Any]) -> tuple[DictConfig, dict[str, Any]]:
+        """The merged files, and the choice that each group ended up with."""
+        for group, choice in choices.items():
+            if choice is not None or group in GROUPS:
+                check_choice(group, choice, self.files[group])
+        overrides = [f"{group}={choice}" for group, choice in choices.items() if choice is not None]
+        if self.folders:
+            paths = [f"file://{folder}" for folder in self.folders]
+            overrides.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")
+        try:
+            with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+                config = compose("config", overrides, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            reason = str(error).partition("Config search path")[0].strip()
+            raise SetupError(
+                f"The config files for {' '.join(overrides)} cannot be combined: {reason}"
+            ) from error
+        made = {group: config.hydra.runtime.choices.get(group) for group in GROUPS + PRESETS}
+        with open_dict(config):
+            del config["hydra"]
+        return config, made
+
+    def keys_of(self, group: str) -> set[str]:
+        """The keys that any of a group's choices has."""
+        contents = (yaml.safe_load(path.read_bytes()) for path in self.files[group].values())
+        return {key for content in contents if isinstance(content, dict) for key in content}

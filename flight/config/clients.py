@@ -1,0 +1,32 @@
+"""The model and the data of a run, as the settings describe them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning import LightningModule
+
+from flight.data import Partition
+
+
+@dataclass
+class Clients:
+    """`model` to `knn` are Federation's arguments.
+
+    Attributes:
+        source: A fingerprint of the data before any split, the same for every seed.
+        report: Lines for the user about what was found.
+        record: The same facts for partition.json.
+        partition: The partition of one labelled source, from which the picture is drawn.
+    """
+
+    model: LightningModule | Callable[[int], LightningModule]
+    train: Sequence[Any]
+    test: Any = None
+    client_test: Sequence[Any] | None = None
+    validation: Sequence[Any] | None = None
+    knn: tuple[Any, Any] | None = None
+    source: str | None = None
+    report: list[str] = field(default_factory=list)
+    record: dict[str, Any] = field(default_factory=dict)
+    partition: Partition | None = None

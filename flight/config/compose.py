@@ -1,0 +1,135 @@
+"""Config files and overrides, merged into one checked, plain dict."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from flight.config.catalogue import GROUPS, PRESETS, Catalogue
+from flight.config.overrides import LITERAL
+from flight.config.schema import checked, typed_like
+from flight.errors import SetupError, nearest
+from flight.settings import flatten
+
+DEFAULT_CLIENTS = 5
+_PRECISIONS = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
+
+
+def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = None) -> dict[str, Any]:
+    catalogue = catalogue or Catalogue()
+    asked = {key: value for key, value in overrides.items() if key in GROUPS + PRESETS}
+    config, choices = catalogue.compose(asked)
+    if choices["augment"] == "auto":
+        config, choices = catalogue.compose({**asked, "augment": _augmentation(choices)})
+    # Without the presets, the files show which keys there are, and their types.
+    known = _plain(catalogue.compose({group: choices[group] for group in GROUPS})[0])
+    settings = _plain(config)
+    _drop_inapplicable(settings, known, catalogue, choices)
+    _choose_budget(settings["local"], overrides)
+    for key, value in overrides.items():
+        if key not in asked:
+            _assign(settings, known, key, value)
+    try:
+        settings = _plain(OmegaConf.create(settings), resolve=True)
+    except OmegaConfBaseException as error:
+        raise SetupError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    for group in GROUPS:
+        for key, default in known[group].items():
+            settings[group][key] = typed_like(f"{group}.{key}", settings[group][key], default)
+        settings[group] = {"name": choices[group], **settings[group]}
+    return _completed({**{preset: choices[preset] for preset in PRESETS}, **settings})
+
+
+def _plain(config: Any, resolve: bool = False) -> Any:
+    return OmegaConf.to_container(config, resolve=resolve)
+
+
+def _augmentation(choices: Mapping[str, Any]) -> str:
+    if choices["model"] in ("supervised", "text"):
+        return "none"
+    if choices["data"] in ("digits", "mnist"):
+        return "gentle"
+    return "moco" if choices["model"] == "moco" else "standard"
+
+
+def _drop_inapplicable(
+    settings: dict[str, Any], known: Mapping[str, Any], catalogue: Catalogue, choices: Mapping[str, Any]
+) -> None:
+    """A preset's key may belong to another choice of its group. If it belongs to none, it is misspelt."""
+    presets = " ".join(f"{preset}={choices[preset]}" for preset in PRESETS if choices[preset])
+    for section, values in settings.items():
+        if section not in known:
+            raise SetupError(f"{presets} sets {section}, which is unknown.{nearest(section, known)}")
+        if not isinstance(known[section], dict):
+            continue
+        if not isinstance(values, dict):
+            raise SetupError(
+                f"{presets} sets {section}: {values}. To choose, put `override /{section}` in `defaults`."
+            )
+        for key in [key for key in values if key not in known[section]]:
+            if section not in GROUPS or key not in catalogue.keys_of(section):
+                raise SetupError(
+                    f"{presets} sets {section}.{key}, which is unknown.{nearest(key, known[section])}"
+                )
+            del values[key]
+
+
+def _choose_budget(local: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """The two budgets exclude each other, so the one that was set later stands."""
+    if overrides.get("local.epochs") is not None:
+        local["steps"] = None
+    elif overrides.get("local.steps", local["steps"]) is not None:
+        local["epochs"] = None
+
+
+def _assign(settings: dict[str, Any], known: Mapping[str, Any], key: str, value: Any) -> None:
+    keys = [
+        name for name in flatten(known) if not name.endswith((".name", "._target_")) or name == "wandb.name"
+    ]
+    *sections, last = key.split(".")
+    place: Any = settings
+    for section in sections:
+        place = place.get(section) if isinstance(place, dict) else None
+    # A group's setting may itself be a mapping, such as one entry for each task, which a preset has filled.
+    nested = isinstance(place, dict) and last in place and len(sections) + isinstance(place[last], dict) > 1
+    if key not in keys and not nested:
+        raise SetupError(_unknown(key, keys, settings))
+    if isinstance(value, str) and LITERAL.fullmatch(key):
+        value = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
+    place[last] = value
+
+
+def _unknown(key: str, keys: list[str], settings: Mapping[str, Any]) -> str:
+    section = key.partition(".")[0]
+    own = [name.removeprefix(f"{section}.") for name in keys if name.startswith(f"{section}.")]
+    if section in GROUPS:
+        owner = f"{section}={settings[section].get('name')}"
+        listed = f"{owner} takes: {', '.join(own)}." if own else f"{owner} takes no settings."
+        close = nearest(key.partition(".")[2], own).replace("mean ", f"mean {section}.")
+        return f"{key} is unknown.{close} {listed}"
+    elsewhere = [name for name in keys if name.endswith(f".{key}")]
+    hint = (
+        f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else nearest(key, [*keys, *GROUPS, *PRESETS])
+    )
+    return f"{key} is unknown.{hint or ' `flight train --show` lists the settings.'}"
+
+
+def _completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what follows from other settings, so that equal experiments have equal settings."""
+    if isinstance(settings["precision"], int | str):
+        settings["precision"] = _PRECISIONS.get(settings["precision"], settings["precision"])
+    if isinstance(settings["evaluate"], str):
+        settings["evaluate"] = [settings["evaluate"]]
+    settings = checked(settings)
+    if settings["clients"] is None and settings["partition"]["name"] != "natural":
+        settings["clients"] = DEFAULT_CLIENTS
+    if settings["early_stopping"]["patience"] is not None:  # then the evaluations' spacing decides the result
+        settings["early_stopping"]["every"] = settings["evaluate_every"]
+    for key, value in settings["data"].items():
+        if key.endswith("root") and isinstance(value, str) and value:
+            settings["data"][key] = os.path.abspath(Path(value).expanduser())
+    return settings

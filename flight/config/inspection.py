@@ -1,0 +1,59 @@
+"""What `flight inspect` reports."""
+
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+
+import pandas as pd
+
+from flight.config.build import build_clients, build_federation
+from flight.config.parts import Settings, build_augment
+from flight.core import Plan
+from flight.data import ImageSet, Partition
+from flight.data.pictures import pairs_figure, partition_figure
+from flight.errors import SetupError
+from flight.files import write_atomic
+from flight.fitting import Fitting
+from flight.storage.disk import bytes_needed
+
+
+def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:
+    clients = build_clients(settings)
+    yield from clients.report
+    parts = build_federation(settings, clients, None)._parts
+    run = Fitting(parts, settings["rounds"]).prepare()
+    plan = run.plan
+    yield f"\n{_table(plan, clients.partition)}\n"
+
+    count = sum(parameter.numel() for parameter in plan.model.parameters())
+    sent = plan.aggregator.weights_for(0, run)
+    traffic = 2 * plan.clients_per_round * sent.nbytes
+    yield f"Model: {type(plan.model).__name__} with {count:,} parameters, of which {len(sent.flat):,} are sent."
+    yield f"Traffic: about {_size(traffic)} a round, both ways, and {_size(traffic * plan.rounds)} in all."
+    yield f"Disk: up to about {_size(bytes_needed(plan, parts.callbacks))} for checkpoints and final weights."
+
+    figures = {}
+    if clients.partition is not None:
+        figures["partition.png"] = partition_figure(clients.partition)
+    if isinstance(clients.train[0], ImageSet):
+        figures["pairs.png"] = pairs_figure(clients.train[0], build_augment(settings), settings["seed"])
+    for name, figure in figures.items():
+        figure.savefig(content := BytesIO(), format="png")
+        try:
+            write_atomic(pictures / name, content.getvalue())
+        except OSError as error:
+            raise SetupError(f"Cannot write to {pictures}: {error.strerror}. Set --pictures.") from error
+        yield f"Saved {pictures / name}"
+
+
+def _table(plan: Plan, partition: Partition | None) -> str:
+    """Clients by classes. A large table shows its first and last rows and columns."""
+    table = pd.DataFrame(index=range(plan.clients))
+    if partition is not None:
+        table = pd.DataFrame(partition.counts, index=partition.names, columns=partition.classes)
+    table.insert(0, "total", plan.sizes, allow_duplicates=True)
+    return table.rename_axis(columns="client").to_string(max_rows=40, max_cols=21)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,31 @@
+"""Names for an experiment and for its runs' folders."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flight.settings import digest
+
+_UNREMARKABLE = {"update": "replace", "aggregator": "fedavg", "sampler": "uniform", "byzantine": "none"}
+
+
+def experiment_name(settings: Mapping[str, Any]) -> str:
+    """From the choices alone, so that the same settings get the same name however they were reached."""
+    groups = ("model", *_UNREMARKABLE, "data", "partition")
+    chosen = [
+        settings[group]["name"] for group in groups if settings[group]["name"] != _UNREMARKABLE.get(group)
+    ]
+    return re.sub(r"[^\w.-]", "_", "-".join(chosen))
+
+
+def group_name(settings: Mapping[str, Any]) -> str:
+    """What an experiment's seeds share."""
+    return f"{experiment_name(settings)}-{digest(settings, without=('seed',))}"
+
+
+def run_folder(settings: Mapping[str, Any], sweep: bool = False) -> Path:
+    output = None if settings["output"] is None else Path(settings["output"]).expanduser()
+    if output is not None and not sweep:
+        return output
+    return (output or Path("runs")) / f"{experiment_name(settings)}-seed{settings['seed']}-{digest(settings)}"

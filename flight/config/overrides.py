@@ -1,0 +1,63 @@
+"""Words of the command line, in Hydra's grammar, as (key, value) pairs and as sweeps."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from flight.errors import SetupError
+
+# Paths and names are taken as typed: spaces, commas, brackets and ${...} mean nothing in them.
+LITERAL = re.compile(r"output|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)")
+
+
+def parse(words: Sequence[str]) -> dict[str, Any]:
+    """One value for each key."""
+    values = _parse(words)
+    for key, choices in values.items():
+        if len(choices) != 1:
+            raise SetupError(
+                f"{key} has several values. Add -m to sweep over them, or write a list as [a,b]."
+            )
+    return {key: choices[0] for key, choices in values.items()}
+
+
+def expand(words: Sequence[str]) -> list[dict[str, Any]]:
+    """Every combination of the comma lists and ranges, the last key changing fastest."""
+    values = _parse(words)
+    return [dict(zip(values, cell, strict=True)) for cell in itertools.product(*values.values())]
+
+
+def _parse(words: Sequence[str]) -> dict[str, list[Any]]:
+    values = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if key.startswith("~"):
+            key, equals, text = key[1:], "=", "null"
+        if not equals or not key:
+            raise SetupError(f"{word} is not a setting. Write KEY=VALUE, with no spaces around the sign.")
+        key = key.lstrip("+")  # Hydra's way to add a key; here an unknown key is refused all the same
+        values[key] = [_literal(text)] if LITERAL.fullmatch(key) else _values(key, text)
+    return values
+
+
+def _literal(text: str) -> str | None:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    return None if text == "null" else text
+
+
+def _values(key: str, text: str) -> list[Any]:
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+        values = list(override.sweep_iterator()) if override.is_sweep_override() else [override.value()]
+    except HydraException as error:
+        raise SetupError(
+            f"{key}={text} cannot be read. Quote text with odd characters: \"{key}='...'\"."
+        ) from error
+    if not values:
+        raise SetupError(f"{key}={text} has no values. Give at least one.")
+    return [getattr(value, "text", value) for value in values]
