@@ -28,14 +28,16 @@ class Pull:
             return
         if id(visit.stepping) not in self._groups:
             self._groups[id(visit.stepping)] = self._group(named, visit)
-        gaps = torch._foreach_sub(*self._groups[id(visit.stepping)])
+        parameters, scaled_anchors = self._groups[id(visit.stepping)]
         gradients = [parameter.grad for _, parameter in named if parameter.grad is not None]
-        torch._foreach_add_(gradients, gaps, alpha=self.strength)
+        # Two sums need no temporary, and round no worse than an error in the anchor's last bit would.
+        torch._foreach_add_(gradients, parameters, alpha=self.strength)
+        torch._foreach_sub_(gradients, scaled_anchors)
 
     def _group(
         self, named: list[tuple[str, nn.Parameter]], visit: Visit
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """One optimiser's parameters, and their anchors in the same type and memory format."""
+        """One optimiser's parameters, and their scaled anchors in the same type and memory format."""
         views, anchors = visit.weights.unflatten(self.anchor), []
         for name, parameter in named:
             if parameter.grad is not None and parameter.grad.is_sparse:
@@ -43,8 +45,6 @@ class Pull:
                     f"{name} has a sparse gradient, but the penalty of FedProx and FedDyn is dense. "
                     "Build its layer with sparse=False."
                 )
-            view = views[name]
-            alike = (view.dtype, view.stride()) == (parameter.dtype, parameter.stride())
-            anchors.append(view if alike else torch.empty_like(parameter).copy_(view))
+            anchors.append(torch.mul(views[name], self.strength, out=torch.empty_like(parameter)))
             self.reached.add(name)
         return [parameter for _, parameter in named], anchors

@@ -38,9 +38,6 @@ class Fault(Callback):
                 f"or a list of ids from 0 to {total - 1}."
             )
         self.faulty = frozenset(chosen)
-
-    def on_fit_start(self, run: Run) -> None:
-        # Only now is the aggregator sure to be set up.
         if self.faulty and not run.plan.aggregator.weights_for(min(self.faulty), run):
             raise SetupError(
                 f"Under {type(run.plan.aggregator).__name__} clients send nothing, so a faulty one reaches "

@@ -50,7 +50,7 @@ class RobustAggregator(Aggregator):
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         received = list(updates)
         # An update that merely did not arrive says nothing about who is faulty, so it does not lower f.
-        f = max(0, self.f - len(round.rejected))
+        f = max(0, self.f - round.row["updates/rejected"])
         if len(received) < self.needs(f):
             logger.warning(
                 f"Round {round.number} leaves the weights as they were: {type(self).__name__} needs "
@@ -66,6 +66,9 @@ class RobustAggregator(Aggregator):
             for name, value in round.weights.buffers.items()
         }
         return round.weights.step(delta, buffers)
+
+    def on_fit_end(self, run: Run) -> None:
+        run.summary["skipped_rounds"] = sum(row.get("robust/skipped", 0) for row in run.rows)
 
 
 def _log(round: Round, selected: Sequence[Update]) -> None:

@@ -1,0 +1,138 @@
+"""The server's mathematics: Bulyan beside Flower's, and how Bulyan and the similarity sampler scale.
+
+Run it with `python benchmarks/server.py`, with `flwr` installed. It uses one thread and CPU time, and reads
+peak memory from Linux's /proc.
+"""
+
+import ctypes
+import re
+import statistics
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from flight import Round, Update
+from flight.aggregators import FedAvg
+from flight.aggregators.robust.bulyan import bulyan
+from flight.core.store import ClientStore
+from flight.samplers import ClusteredBySimilarity
+
+CLIENTS, FAULTY = 23, 5
+MLP_PARAMETERS = 199_210  # 784-200-200-10
+NOISE = 1.25  # how far a ratio of times may exceed the ratio of the arithmetic
+
+
+def median_times(*works, repeats):
+    """The median CPU seconds of each piece of work, over interleaved repeats."""
+    times = [[] for _ in works]
+    for _ in range(repeats):
+        for work, own in zip(works, times, strict=True):
+            start = time.process_time()
+            work()
+            own.append(time.process_time() - start)
+    return [statistics.median(own) for own in times]
+
+
+def extra_megabytes(work):
+    """How far resident memory rises during the work."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+    ctypes.CDLL(None).malloc_trim(0)  # freed memory that stayed resident would hide the rise
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def updates_of(parameters):
+    updates = torch.randn(CLIENTS, parameters, generator=torch.Generator().manual_seed(0))
+    updates[:FAULTY] *= -10
+    return updates
+
+
+def flower_bulyan(updates):
+    from flwr.server.strategy.aggregate import aggregate_bulyan, aggregate_krum
+
+    return aggregate_bulyan([([row], 1) for row in updates.numpy()], FAULTY, aggregate_krum, to_keep=0)[0]
+
+
+def bulyan_beside_flower():
+    updates = updates_of(1_000_000)
+    # In float32, Flower's rounding decides a few near ties between values either side of the median.
+    exact = updates[:, :200_000].double()
+    np.testing.assert_allclose(bulyan(exact, FAULTY)[0], flower_bulyan(exact), atol=1e-12)
+    differing = np.abs(bulyan(updates, FAULTY)[0].numpy() - flower_bulyan(updates)) > 1e-5
+    if differing.mean() > 1e-5:
+        raise RuntimeError(f"flight and Flower differ in {differing.sum()} coordinates.")
+    ours, theirs = median_times(lambda: bulyan(updates, FAULTY), lambda: flower_bulyan(updates), repeats=3)
+    memory = extra_megabytes(lambda: bulyan(updates, FAULTY))
+    return {
+        "work": "Bulyan, n = 23, f = 5, 1M parameters",
+        "target": "at least 10 times as fast as Flower's, under 50 MB beyond its input",
+        "measured": f"{theirs / ours:.1f} times ({ours:.2f} s against {theirs:.2f} s), {memory:.0f} MB",
+        "met": theirs / ours >= 10 and memory < 50,
+    }
+
+
+def bulyan_at_scale():
+    small, large = updates_of(1_000_000), updates_of(11_000_000)
+    short, long = median_times(lambda: bulyan(small, FAULTY), lambda: bulyan(large, FAULTY), repeats=3)
+    memory = extra_megabytes(lambda: bulyan(large, FAULTY)) - large[0].nbytes / 1e6
+    return {
+        "work": "Bulyan at 11M parameters",
+        "target": f"11 times the time at 1M (within {NOISE - 1:.0%}), under 50 MB beyond input and output",
+        "measured": f"{long / short:.1f} times ({long:.2f} s), {memory:.0f} MB",
+        "met": long / short <= 11 * NOISE and memory < 50,
+    }
+
+
+def similarity_round(clients, cohort=10):
+    """One round of a sampler that has heard from every client, with the history on disk."""
+    plan = SimpleNamespace(
+        seed=0, sizes=[60] * clients, clients=clients, clients_per_round=cohort, aggregator=FedAvg()
+    )
+    run, sampler = SimpleNamespace(plan=plan, store=ClientStore(None, 2**24)), ClusteredBySimilarity()
+    round, generator = Round(run, 1), torch.Generator().manual_seed(0)
+    sampler.setup(run)
+    for client in range(clients):
+        sampler.on_update(Update(client, torch.randn(MLP_PARAMETERS, generator=generator)), round)
+    sampler.sample(round)
+    updates = [Update(client, torch.randn(MLP_PARAMETERS, generator=generator)) for client in range(cohort)]
+
+    def work():
+        for update in updates:
+            sampler.on_update(update, round)
+        sampler.sample(round)
+
+    return work
+
+
+def similarity_at_scale():
+    few, many = similarity_round(250), similarity_round(1000)
+    short, long = median_times(few, many, repeats=3)
+    less, more = extra_megabytes(few), extra_megabytes(many)
+    return {
+        "work": "Similarity sampler, 10 of 1,000 clients, 199k parameters, 797 MB of history on disk",
+        "target": f"4 times the time at 250 clients (within {NOISE - 1:.0%}), under 300 MB",
+        "measured": f"{long / short:.1f} times ({long:.2f} s a round), {more:.0f} MB ({less:.0f} MB at 250)",
+        "met": long / short <= 4 * NOISE and more < 300,
+    }
+
+
+def measure():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [bulyan_beside_flower(), bulyan_at_scale(), similarity_at_scale()]
+    finally:
+        torch.set_num_threads(threads)
+
+
+if __name__ == "__main__":
+    for row in measure():
+        print(f"{row['work']}: {row['measured']}; {'met' if row['met'] else 'MISSED'}: {row['target']}")

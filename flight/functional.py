@@ -1,0 +1,18 @@
+"""The mathematics that flight's classes call, on plain tensors of any floating-point type."""
+
+from flight.aggregators.atc import atc_mixing
+from flight.aggregators.robust.bulyan import bulyan
+from flight.evaluation.knn import knn_predict
+from flight.models.losses import byol_loss, nt_xent_loss, simsiam_loss
+from flight.samplers.clustered import clustered_by_similarity, clustered_by_size
+
+__all__ = [
+    "atc_mixing",
+    "bulyan",
+    "byol_loss",
+    "clustered_by_similarity",
+    "clustered_by_size",
+    "knn_predict",
+    "nt_xent_loss",
+    "simsiam_loss",
+]
