@@ -14,14 +14,21 @@ from flight.analysis.record import Record, Row, check_format, is_whole, make_rec
 from flight.analysis.runs import Runs
 from flight.errors import SetupError
 
+EVALUATIONS = "evaluations.json"
 RESULTS = {"summary.json", "metrics.jsonl"}
 
 
 def read_runs(*folders: str | os.PathLike[str]) -> Runs:
     """Read every run in or below `folders`. Of two finished copies of a run, the first found is used."""
+    found, notes = find_runs(*folders)
+    return Runs(map(read_run, found), notes)
+
+
+def find_runs(*folders: str | os.PathLike[str]) -> tuple[list[Path], list[str]]:
+    """The run folders in or below `folders`, each once, and notes on what was passed over."""
     if not folders:
         raise SetupError("Name at least one folder of runs.")
-    records: dict[Path, Record] = {}
+    runs: dict[Path, Path] = {}
     notes: list[str] = []
     for folder in (Path(name).expanduser() for name in folders):
         if not folder.is_dir():
@@ -30,9 +37,8 @@ def read_runs(*folders: str | os.PathLike[str]) -> Runs:
         if not found:
             raise SetupError(f"{folder} holds no runs: no folder in it has a run's config.yaml.")
         for run in found:
-            if run.resolve() not in records:
-                records[run.resolve()] = _read(run)
-    return Runs(records.values(), notes)
+            runs.setdefault(run.resolve(), run)
+    return list(runs.values()), notes
 
 
 def _find(root: Path, notes: list[str]) -> Iterator[Path]:
@@ -64,14 +70,16 @@ def _is_unstarted(folder: Path) -> bool:
     return is_whole(config.get("seed")) and is_whole(config.get("rounds")) and "defaults" not in config
 
 
-def _read(folder: Path) -> Record:
+def read_run(folder: Path) -> Record:
     # The summary is read first: a run that finishes meanwhile then still counts as running.
     summary = _json(folder / "summary.json", absent={"status": "running"})
     check_format(str(folder), summary)
     rows = _rows(folder / "metrics.jsonl")
-    return make_record(
-        str(folder), _config(folder), summary, rows, _json(folder / "evaluations.json", absent={})
-    )
+    return make_record(str(folder), _config(folder), summary, rows, read_evaluations(folder))
+
+
+def read_evaluations(folder: Path) -> dict[str, Any]:
+    return _json(folder / EVALUATIONS, absent={})
 
 
 def _config(folder: Path) -> dict[str, Any]:

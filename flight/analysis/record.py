@@ -109,6 +109,8 @@ def _evaluations(location: str, content: Any) -> dict[str, Evaluation]:
         ):
             raise SetupError(f"{location}: the evaluation {name} is damaged. Run `flight evaluate` again.")
         settings = {"protocol": entry.get("protocol"), **flatten(canonical(entry["settings"]))}
+        if "data.name" in settings:  # another data set, which may have changed under the same path
+            settings[SOURCE] = entry.get("details", {}).get("source")
         given = {key: value for key, value in settings.items() if value is not None}
         found[name] = Evaluation(canonical(entry.get("round")), given, entry["metrics"])
     return found

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from flight import SetupError
@@ -103,3 +105,12 @@ def test_only_the_untrained_reference_states_its_rounds(tmp_path):
     write_run(tmp_path / "c", [10])
     found = cells(read_runs(tmp_path).table())
     assert found == {"fedema": (60, 1), "replace": (50, 1), "replace, rounds=0": (10, 1)}
+
+
+def test_transfer_scores_on_images_that_changed_are_not_pooled(tmp_path):
+    for seed, run in enumerate(write_seeds(tmp_path, "run", [50, 50])):
+        add_evaluation(run, 70 + seed, round=2, data={"name": "folder", "root": "/photos"})
+        entries = json.loads((run / "evaluations.json").read_text())
+        entries["linear"]["details"] = {"source": str(seed) * 64}
+        (run / "evaluations.json").write_text(json.dumps(entries))
+    assert read_runs(tmp_path).table("linear/top1").frame()["mean"].tolist() == [70, 71]

@@ -1,0 +1,120 @@
+"""From a run folder to its scores, kept in evaluations.json and in the run's W&B summary."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from flight.analysis.folders import EVALUATIONS, find_runs, read_evaluations, read_run
+from flight.analysis.record import Record
+from flight.config.evaluate_plan import EvaluationPlan, plan_evaluation
+from flight.config.evaluate_settings import parse
+from flight.errors import SetupError
+from flight.files import write_json
+from flight.settings import differences, flatten
+
+__all__ = ["Outcome", "evaluate_run"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An evaluation's entry in evaluations.json. `skipped` says that it was there already."""
+
+    name: str
+    entry: dict[str, Any]
+    skipped: bool
+
+    @property
+    def top1(self) -> float:
+        return self.entry["metrics"][f"eval/{self.name}/top1"]
+
+    def __str__(self) -> str:
+        details = self.entry.get("details", {})
+        facts = [f"{details['labelled']} labels"] if "labelled" in details else []
+        if clients := sum(key.startswith("client/") for key in self.entry["metrics"]):
+            facts.append(f"mean of {clients} clients")
+        settings = self.entry["settings"]
+        if (
+            settings.get("fraction", 1) < 1
+            and "set_aside" in details
+            and "name" not in settings.get("data", {})
+        ):
+            facts.append(
+                "set aside before training" if details["set_aside"] else "not set aside before training"
+            )
+        if self.skipped:
+            facts.append("already there")
+        return f"eval/{self.name}/top1 = {self.top1:.2f} ({', '.join(facts)})"
+
+
+def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Outcome:
+    """Score a run's encoder, unless the result is there already. `overrides` are as for `flight evaluate`."""
+    request = parse(overrides)
+    folder = Path(folder).expanduser()
+    if find_runs(folder)[0][0] != folder:
+        raise SetupError(f"{folder} holds runs but is not one. Name a run's own folder.")
+    run = read_run(folder)
+    plan = plan_evaluation(run, request)
+    if not request.overwrite and (entry := _stored(folder, plan)):
+        return Outcome(plan.name, entry, skipped=True)
+    with _lock(folder):  # a folder that cannot be written should fail before the work, not after it
+        pass
+
+    from flight.config.evaluate_scores import compute_entry  # a result that is there needs no torch
+
+    entry = compute_entry(run, plan, request)
+    with _lock(folder):
+        if not request.overwrite and (first := _stored(folder, plan)):  # another process was faster
+            return Outcome(plan.name, first, skipped=True)
+        entries = read_evaluations(folder) | {plan.name: entry}
+        write_json(folder / EVALUATIONS, entries)
+        if run.finished:  # reopening any other W&B run would mark it as finished
+            _mirror(run, entries)
+    return Outcome(plan.name, entry, skipped=False)
+
+
+def _stored(folder: Path, plan: EvaluationPlan) -> dict[str, Any] | None:
+    """The entry that answers the plan. One from before the run was trained further may be replaced."""
+    entry = read_evaluations(folder).get(plan.name)
+    if entry is None:
+        return None
+    old = flatten({"protocol": entry.get("protocol"), **entry["settings"]})
+    new = flatten({"protocol": plan.protocol, **plan.settings})
+    if not plan.final:
+        old["round"], new["round"] = entry.get("round"), plan.round
+    if changes := differences(old, new):
+        raise SetupError(
+            f"{folder} has an evaluation called {plan.name} with other settings ({'; '.join(changes)}). "
+            "Add name=NEW to keep both, or overwrite=true."
+        )
+    return entry if entry.get("round") == plan.round else None
+
+
+def _lock(folder: Path) -> Any:
+    try:
+        return FileLock(folder / ".evaluations.lock").acquire()
+    except OSError as error:
+        raise SetupError(f"Cannot write to {folder}: {error.strerror}. Evaluate a copy of it.") from error
+
+
+def _mirror(run: Record, entries: dict[str, Any]) -> None:
+    from flight.tracking.wandb import add_to_run
+
+    scores = {
+        key: value
+        for entry in entries.values()
+        for key, value in entry["metrics"].items()
+        if not key.startswith("client/")
+    }
+    # Everything is sent each time, so that the newest part of an offline run is enough to read it back.
+    ending = {
+        "status": run.status,
+        "source": run.source,
+        "round": run.round,
+        "stop_reason": run.detail or None,
+    }
+    add_to_run(Path(run.location), scores | ending | {"evaluations": json.dumps(entries)})

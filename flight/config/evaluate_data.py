@@ -1,0 +1,70 @@
+"""The images that an evaluation learns from and is scored on."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flight.analysis.record import Record
+from flight.config.evaluate_plan import EvaluationPlan
+from flight.data import ImageData, ImageSet, labelled_subset, load_images
+from flight.errors import SetupError, nearest
+
+Task = tuple[ImageSet, ImageSet]  # labelled and tested
+
+
+def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> ImageData:
+    """The plan's images, in the form that the backbone takes. A run's own must be as they were."""
+    known = inspect.signature(load_images).parameters.keys() - {"seed"}
+    if unknown := sorted(plan.data.keys() - known):
+        raise SetupError(f"data.{unknown[0]} is not a setting.{nearest(unknown[0], known)}")
+    form = {key: architecture[key] for key in ("size", "channels")} if plan.transfer else {}
+    data = load_images(**plan.data, **form, seed=plan.seed)
+    if not plan.transfer and data.fingerprint != run.source:
+        raise SetupError(
+            f"These are not the images that {run.location} was trained on. Restore them, or give "
+            f"data={plan.data['name']} with its settings to score the encoder on other images."
+        )
+    return data
+
+
+def read_partition(folder: Path) -> dict[str, Any]:
+    """The run's partition, or nothing if it was made from Python without one."""
+    path = folder / "partition.json"
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path}: {error}. Restore the file.") from error
+
+
+def shared_task(data: ImageData, plan: EvaluationPlan, partition: dict[str, Any]) -> tuple[Task, bool]:
+    """The labelled training images against the test set, and whether the former were all set aside."""
+    if data.knn_bank is None or data.knn_queries is None:
+        raise SetupError(
+            "Scores need labelled training and test images, and this data lacks them. "
+            "Name a labelled set, as in data=folder data.root=PATH."
+        )
+    # Drawn from the whole training set, as `partition.set_aside` draws, unless labels come from elsewhere.
+    pool = data.knn_bank if data.test is None else data.train
+    rows = labelled_subset(pool.labels, plan.fraction, plan.seed)
+    same = pool is data.train and not plan.transfer and plan.changed.keys() <= {"test_limit"}
+    aside = same and bool(np.isin(rows.numpy(), partition.get("set_aside", [])).all())
+    return (pool.subset(rows), data.knn_queries), aside
+
+
+def holdout_tasks(data: ImageData, plan: EvaluationPlan, partition: dict[str, Any]) -> dict[int, Task]:
+    """Each client's own training images against its own hold-out."""
+    if not partition.get("holdout"):
+        raise SetupError("split=holdout needs a run that was trained with partition.holdout above 0.")
+    tasks = {}
+    for client, parts in enumerate(zip(partition["assignment"], partition["holdout"], strict=True)):
+        own, held = map(data.train.subset, parts)
+        if not (own.labels >= 0).any() or not (held.labels >= 0).any():
+            raise SetupError(f"Client {client} lacks labelled images for split=holdout. Use split=test.")
+        tasks[client] = (
+            own.subset(labelled_subset(own.labels, plan.fraction, plan.seed)),
+            held.subset((held.labels >= 0).nonzero().flatten()),
+        )
+    return tasks

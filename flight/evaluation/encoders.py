@@ -1,0 +1,93 @@
+"""Finding the encoders that a run saved, and rebuilding them from their files alone."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from flight.core import seeding
+from flight.core.describe import content_hash
+from flight.errors import SetupError
+from flight.models.backbones import Backbone
+from flight.models.heads import mlp_head
+
+
+def encoder_files(folder: Path, round: int | None, clients: int | None) -> dict[int | None, Path]:
+    """The file of each client, or under None the global one, at the run's end or at a saved `round`."""
+    if round is None:
+        single, several = folder / "model.safetensors", folder / "clients"
+    else:
+        several = folder / "encoders" / f"round-{round:06d}"
+        single = several.with_suffix(".safetensors")
+    if single.is_file():
+        return {None: single}
+    if found := {int(path.stem): path for path in several.glob("*.safetensors") if path.stem.isdecimal()}:
+        if missing := sorted(set(range(clients or max(found) + 1)) - found.keys()):
+            raise SetupError(f"{several} lacks the file of client {missing[0]}. Restore it.")
+        return {client: found[client] for client in sorted(found)}
+    if round is None:
+        raise SetupError(f"{folder} has neither model.safetensors nor clients/. Restore its weights.")
+    saved = sorted(int(path.stem.removeprefix("round-")) for path in folder.glob("encoders/round-[0-9]*"))
+    offer = (
+        f"It has rounds {', '.join(map(str, saved))}." if saved else "Train with save.every=N to save some."
+    )
+    raise SetupError(f"{folder} saved no encoder at round {round}. {offer}")
+
+
+class SavedEncoder(nn.Module):
+    """The evaluated backbone in a weights file, frozen in evaluation mode, and on request its projector."""
+
+    def __init__(self, path: Path, round: int, *, projector: bool = False) -> None:
+        super().__init__()
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if "architecture" not in metadata:
+                    raise SetupError(
+                        f"{path} holds none of flight's image backbones, so it cannot be rebuilt from the "
+                        "file. Load it into your own module with safetensors."
+                    )
+                prefix = metadata["backbone"]
+                prefixes = [prefix, prefix.removesuffix("backbone.") + "projector."]
+                own, head = (
+                    {
+                        key.removeprefix(start): file.get_tensor(key)
+                        for key in file.offset_keys()
+                        if key.startswith(start)
+                    }
+                    for start in prefixes
+                )
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"Cannot read {path}: {error}. Restore the file.") from error
+        if metadata.get("round") != str(round):
+            raise SetupError(
+                f"{path} is from round {metadata.get('round')}, not {round}. Restore the run's own file."
+            )
+        if projector and not head:
+            raise SetupError(f"{path} holds no projector. Use layer=backbone.")
+        with seeding.seeded(0):  # building draws initial weights, which must not move the caller's generator
+            self.backbone = Backbone(**json.loads(metadata["architecture"]))
+            self.projector = _projector(head) if projector else nn.Identity()
+        try:
+            self.backbone.load_state_dict(own)
+            self.projector.load_state_dict(head if projector else {})
+        except RuntimeError as error:
+            raise SetupError(f"The tensors in {path} do not fit its architecture: {error}") from error
+        self.requires_grad_(False).eval()
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self.projector(self.backbone(images))
+
+    def fingerprint(self) -> str:
+        return content_hash(json.dumps(self.backbone.architecture), *self.state_dict().values())
+
+
+def _projector(tensors: dict[str, Tensor]) -> nn.Module:
+    if "weight" in tensors:
+        outputs, inputs = tensors["weight"].shape
+        return nn.Linear(inputs, outputs)
+    if not {"0.weight", "3.weight"} <= tensors.keys():
+        raise SetupError("The saved projector is not one of flight's. Use layer=backbone.")
+    hidden, inputs = tensors["0.weight"].shape
+    return mlp_head(inputs, hidden, len(tensors["3.weight"]))

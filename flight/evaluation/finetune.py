@@ -1,0 +1,64 @@
+"""Semi-supervised evaluation: training a backbone and a new head on a few labelled images."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from flight.core import seeding
+from flight.core.batches import in_order, to_device
+from flight.data import ImageSet
+from flight.errors import RunError, SetupError, check_choice, check_count, check_positive
+from flight.evaluation.features import BATCH
+from flight.models.heads import PUBLISHED_HEADS, mlp_head, width_of
+
+
+def finetune(
+    backbone: nn.Module,
+    labelled: ImageSet,
+    *,
+    epochs: int = 100,
+    batch_size: int = 128,
+    lr: float = 1e-3,
+    head: str = "linear",
+    frozen: bool = False,
+    seed: int = 0,
+    device: torch.device = seeding.CPU,
+) -> nn.Sequential:
+    """A copy of `backbone` and a new head after Adam's last epoch, in evaluation mode (Zhuang et al., 2022).
+
+    Images are not augmented. `head` is "linear" or "mlp". A `frozen` backbone keeps its weights and its
+    BatchNorm statistics.
+    """
+    check_count("epochs", epochs)
+    check_count("batch_size", batch_size, least=2)
+    check_positive("lr", lr)
+    check_choice("head", head, ("linear", "mlp"))
+    if len(labelled) < 2 or not labelled.labelled:
+        raise SetupError("Fine-tuning needs two images or more, each with a label. Raise fraction.")
+    width, classes = width_of(backbone), int(labelled.labels.max()) + 1
+    labelled = labelled.to(device)
+    with seeding.seeded(seeding.derive(seed, "finetune"), device), torch.enable_grad():
+        top = nn.Linear(width, classes) if head == "linear" else mlp_head(width, PUBLISHED_HEADS[0], classes)
+        model = nn.Sequential(deepcopy(backbone), top).to(device).train()
+        model[0].requires_grad_(not frozen).train(not frozen)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.Adam(trained, lr, fused=device.type != "mps")
+        for _ in range(epochs):
+            for rows in torch.randperm(len(labelled)).split(batch_size):
+                if len(rows) > 1:  # BatchNorm cannot train on one image
+                    images, labels = to_device(labelled.batch(rows), device)
+                    optimizer.zero_grad()
+                    F.cross_entropy(model(images), labels).backward()
+                    optimizer.step()
+    return model.eval()
+
+
+@torch.no_grad()
+def classify(model: nn.Module, images: ImageSet, device: torch.device = seeding.CPU) -> Tensor:
+    """The most likely label of each image."""
+    logits = torch.cat([model(batch[0]) for batch, _ in in_order(images, BATCH, device)])
+    if not logits.isfinite().all():
+        raise RunError("Fine-tuning diverged: the outputs are not finite. Lower lr.")
+    return logits.argmax(dim=1)
