@@ -42,6 +42,9 @@ class Vocabulary:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Vocabulary":
+        return self  # nothing changes it, and every client's module would copy the tokenizer
+
     def tokenize(self, text: str) -> Tokens:
         self._tokenizer.encode_special_tokens = True  # a "[SEP]" in the user's text is only text
         encoded = self._tokenizer.encode(text, add_special_tokens=False)

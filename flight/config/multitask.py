@@ -1,0 +1,76 @@
+"""Clients that differ in data, task and head, and the aggregators that are made for them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from flight.aggregators import Local
+from flight.aggregators.atc import ATC
+from flight.config import parts
+from flight.config.clients import Clients
+from flight.config.parts import Settings
+from flight.core import LocalTraining, Run
+from flight.errors import SetupError, check_count, nearest
+
+
+class Pooled(Local):
+    """The baseline without clients: each task's data lie with one model, and nothing is exchanged."""
+
+    def setup(self, run: Run) -> None:
+        plan = run.plan
+        tasks = {getattr(plan.new_model(client), "task_name", None) for client in range(plan.clients)}
+        if len(tasks) < plan.clients:
+            raise SetupError(
+                "aggregator=pooled joins the clients of each task under model=multitask or model=text. "
+                "With any other model, pool the data with clients=1 partition=iid aggregator=fedavg."
+            )
+        super().setup(run)
+
+
+def build_clients(settings: Settings) -> Clients:
+    model, data = settings["model"]["name"], settings["data"]["name"]
+    if (model == "text") != (data == "text"):
+        raise SetupError(f"model={model} cannot read data={data}: model=text and data=text go together.")
+    if settings["knn"]["enabled"]:
+        raise SetupError(f"model={model} is scored on each client's own task, not by kNN. Unset knn.enabled.")
+    pooled = settings["aggregator"]["name"] == "pooled"
+    if model == "text":
+        from flight.config.multitask_text import build_text_clients  # needs the optional extra
+
+        return build_text_clients(settings, pooled)
+    from flight.config.multitask_images import build_image_clients
+
+    return build_image_clients(settings, pooled)
+
+
+def build_atc(settings: Settings, clients: Clients, local: LocalTraining) -> ATC:
+    options = parts.arguments(settings["aggregator"])
+    if isinstance(by_task := options["top_k"], Mapping):
+        tasks = clients.record.get("tasks", [])
+        if by_task.keys() != set(tasks):
+            raise SetupError(
+                f"aggregator.top_k names the tasks {sorted(by_task)}, but the clients' are {sorted(set(tasks))}. "
+                "Give a number for each of those, or one number for all."
+            )
+        options["top_k"] = [by_task[task] for task in tasks]
+    return ATC(**options)
+
+
+def checked_entries(settings: Settings, key: str, known: Collection[str]) -> dict[str, dict[str, Any]]:
+    """The data sets under `data.<key>`. Clients are numbered by their names, whatever order they were written in."""
+    entries = settings["data"][key]
+    if not isinstance(entries, Mapping) or not entries or not all(isinstance(name, str) for name in entries):
+        raise SetupError(
+            f"data.{key}={entries}: give each data set a name and its settings, as in "
+            "{first: {clients: 2}, second: {clients: 3}}. The presets atc_mixed and atc_text are examples."
+        )
+    for name, entry in entries.items():
+        given = entry if isinstance(entry, Mapping) else {}
+        for odd in sorted(given.keys() - {"clients", *known}):
+            raise SetupError(f"data.{key}.{name}.{odd} is unknown.{nearest(odd, ['clients', *known])}")
+        check_count(f"data.{key}.{name}.clients", given.get("clients"))
+    total = sum(entry["clients"] for entry in entries.values())
+    if settings["clients"] not in (None, total):
+        raise SetupError(
+            f"clients={settings['clients']}, but data.{key} adds up to {total}. Set clients={total}."
+        )
+    return {name: dict(entries[name]) for name in sorted(entries)}
