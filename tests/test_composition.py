@@ -1,13 +1,19 @@
 """Every aggregator with every sampler and every model family: a pair trains, or is refused at start-up."""
 
+import json
+from pathlib import Path
+from pkgutil import resolve_name
+
 import pytest
 import torch
+import yaml
 from lightning import LightningModule
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from flight import Aggregator, Federation, LocalTraining, SetupError, aggregators, faults, samplers
+from flight.cli import main
 from flight.core.seeding import seeded
 from flight.models import BYOL, Backbone, MoCo, SimCLR, SimSiam, Supervised
 from flight.models.multitask import MultiTask
@@ -136,6 +142,31 @@ def test_byol_with_fedema_clustered_sampling_and_bulyan_under_each_fault(fault):
     )
     if result is not None:
         assert result.metrics["robust/selected_count"][1:].tolist() == [5, 5]
+
+
+def test_that_combination_is_one_command(tmp_path):
+    settings = (
+        "model=byol update=fedema sampler=clustered_similarity aggregator=bulyan byzantine=gaussian clients=7 "
+        "rounds=2 data.limit=70 local.steps=1 local.loop=lean knn.enabled=false wandb.mode=disabled"
+    )
+    assert main(["train", *settings.split(), f"output={tmp_path}"]) == 0
+    row = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (len(row["byzantine/clients"]), row["robust/selected_count"], row["robust/selected_faulty"]) == (
+        1,
+        5,
+        0,
+    )
+
+
+@pytest.mark.parametrize("group", ["aggregator", "sampler", "byzantine"])
+def test_the_command_line_offers_every_class_with_its_own_defaults(group):
+    files = [
+        yaml.safe_load(path.read_text()) for path in (Path(__file__).parents[1] / "conf" / group).iterdir()
+    ]
+    offered = {resolve_name(file.pop("_target_")): file for file in files if file.pop("name") != "none"}
+    for kind in {"aggregator": AGGREGATORS, "sampler": SAMPLERS, "byzantine": FAULTS}[group]:
+        if kind is not aggregators.ATC:  # its probe is a tensor, which no file can give
+            assert offered[kind] == kind().settings()
 
 
 @pytest.mark.parametrize("kind", [aggregators.FedProx, aggregators.FedDyn])
