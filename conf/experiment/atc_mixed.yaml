@@ -7,8 +7,8 @@ defaults:
   - override /augment: gentle
   - override /aggregator: atc
 clients: 6
-rounds: 18
-evaluate_every: 6
+rounds: 12
+evaluate_every: 12
 data:
   limit: 1000
   test_limit: 1000
@@ -17,7 +17,7 @@ data:
     digits: {name: digits, clients: 2}
     fashion_mnist: {name: fashion_mnist, root: null, clients: 2}
 aggregator:
-  assign_rounds: 6
+  assign_rounds: 3
   objective_order: cycle
   groups: 3
   top_k: 2
@@ -25,7 +25,7 @@ aggregator:
   probe_batch_size: 16
 local:
   steps: 10
-  batch_size: 50
+  batch_size: 32
   optimizer: adamw
   lr: 0.003
   weight_decay: 0.01
@@ -33,4 +33,5 @@ local:
   warmup: 0.1
   clip_norm: 1.0
   keep_optimizer: true
+  keep_statistics: true  # another client's BatchNorm statistics do not fit a model that has drifted from it
   loop: lean

@@ -1,15 +1,15 @@
 """Clients that differ in data, task and head, and the aggregators that are made for them."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from flight.aggregators import Local
 from flight.aggregators.atc import ATC
 from flight.config import parts
 from flight.config.clients import Clients
+from flight.config.multitask_images import build_image_clients
 from flight.config.parts import Settings
 from flight.core import LocalTraining, Run
-from flight.errors import SetupError, check_count, nearest
+from flight.errors import SetupError
 
 
 class Pooled(Local):
@@ -37,8 +37,6 @@ def build_clients(settings: Settings) -> Clients:
         from flight.config.multitask_text import build_text_clients  # needs the optional extra
 
         return build_text_clients(settings, pooled)
-    from flight.config.multitask_images import build_image_clients
-
     return build_image_clients(settings, pooled)
 
 
@@ -53,24 +51,3 @@ def build_atc(settings: Settings, clients: Clients, local: LocalTraining) -> ATC
             )
         options["top_k"] = [by_task[task] for task in tasks]
     return ATC(**options)
-
-
-def checked_entries(settings: Settings, key: str, known: Collection[str]) -> dict[str, dict[str, Any]]:
-    """The data sets under `data.<key>`. Clients are numbered by their names, whatever order they were written in."""
-    entries = settings["data"][key]
-    if not isinstance(entries, Mapping) or not entries or not all(isinstance(name, str) for name in entries):
-        raise SetupError(
-            f"data.{key}={entries}: give each data set a name and its settings, as in "
-            "{first: {clients: 2}, second: {clients: 3}}. The presets atc_mixed and atc_text are examples."
-        )
-    for name, entry in entries.items():
-        given = entry if isinstance(entry, Mapping) else {}
-        for odd in sorted(given.keys() - {"clients", *known}):
-            raise SetupError(f"data.{key}.{name}.{odd} is unknown.{nearest(odd, ['clients', *known])}")
-        check_count(f"data.{key}.{name}.clients", given.get("clients"))
-    total = sum(entry["clients"] for entry in entries.values())
-    if settings["clients"] not in (None, total):
-        raise SetupError(
-            f"clients={settings['clients']}, but data.{key} adds up to {total}. Set clients={total}."
-        )
-    return {name: dict(entries[name]) for name in sorted(entries)}

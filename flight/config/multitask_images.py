@@ -12,7 +12,7 @@ from lightning import LightningModule
 
 from flight.config import parts
 from flight.config.clients import Clients
-from flight.config.multitask import checked_entries
+from flight.config.entries import checked_entries
 from flight.config.parts import Settings
 from flight.core.describe import content_hash
 from flight.data import ImageData, ImageSet, Partition, load_images

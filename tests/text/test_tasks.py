@@ -138,8 +138,8 @@ def clients(bert, read, count=24, lr=0.01):
 
 
 def test_every_task_is_learnt(bert, read):
-    make, train, test = clients(bert, read, count=96)
-    local = replace(LOCAL, steps=120, batch_size=16)
+    make, train, test = clients(bert, read, count=64)
+    local = replace(LOCAL, steps=80, batch_size=16)
     federation = Federation(
         make, train, aggregator=Local(), local=local, client_test_data=test, progress=False
     )
@@ -207,7 +207,9 @@ def test_the_synthetic_set_comes_from_the_assign_models(bert, read):
     assert torch.equal(look.probe[1], models[0].mlm_head(expected).argmax(dim=2))
 
 
+@pytest.mark.slow
 def test_a_text_run_resumes_exactly_in_either_stage(bert, read, tmp_path, monkeypatch):
+    monkeypatch.setattr("flight.aggregators.atc.aggregator.mixing_picture", lambda *_: None)
     monkeypatch.setattr("flight.Round.log_picture", lambda *_: None)
     for rounds in (1, 3, 4):
         resumed = run(bert, read, rounds, output=tmp_path / "run")

@@ -116,6 +116,8 @@ class ATC(Aggregator):
             self._objectives = list(self.objectives or needs.offered_objectives(plan.model))
             self._start = needs.assign_weights(plan).to(run.device)
         needs.check_clients(plan, self._start, self._objectives, self._check_contrast(plan))
+        if self.groups > 1 or min(plan.clients_per_round, *self._top_k) < plan.clients:
+            needs.warn_of_statistics(plan)
         self._handed_over = False
         self._rankings: dict[int, list[int]] = {}
         self._probe: list[Tensor] | None = None

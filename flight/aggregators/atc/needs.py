@@ -1,5 +1,6 @@
 """What Assign-Then-Contrast asks of a model, checked before the first round."""
 
+import logging
 from collections.abc import Sequence
 
 from torch import nn
@@ -10,6 +11,8 @@ from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_choice
 
 OWN_LOSS = "own"  # the one objective of a module that names none but uses no labels
+
+logger = logging.getLogger(__name__)
 
 
 def assign_weights(plan: Plan) -> Weights:
@@ -30,6 +33,15 @@ def offered_objectives(model: nn.Module) -> list[str]:
         f"ATC's Assign stage trains without labels, and {type(model).__name__} names no such `objectives`. "
         "Use model=multitask or model=text, or skip the stage with aggregator.assign_rounds=0."
     )
+
+
+def warn_of_statistics(plan: Plan) -> None:
+    """For a run in which the clients' models will drift apart."""
+    if statistics_names(plan.model) & plan.initial.keys():
+        logger.warning(
+            "ATC will average BatchNorm's running statistics over models whose weights differ, which can lower "
+            "their scores sharply. local.keep_statistics=true leaves each client its own."
+        )
 
 
 def check_clients(plan: Plan, weights: Weights, objectives: Sequence[str], methods: Sequence[str]) -> None:

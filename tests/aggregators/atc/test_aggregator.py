@@ -361,6 +361,15 @@ def test_without_the_loss_nothing_is_synthesised_or_reported():
 def test_circles_of_everybody_are_said_to_disable_the_loss(caplog):
     fit(ATC(assign_rounds=0), 1, clients=2)
     assert "without its contrastive loss" in caplog.text
+    assert "running statistics" not in caplog.text
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_running_statistics_stay_private_or_their_mixing_is_pointed_out(caplog, kept):
+    spy = Spy()
+    fit(both_stages(), 1, clients=2, local=replace(LOCAL, keep_statistics=kept), rules=[spy])
+    assert ("local.keep_statistics=true" in caplog.text) != kept
+    assert any("running_var" in name for name in spy.visits[1, 0]["sent"]) != kept
 
 
 def test_partial_participation_goes_by_id_and_leaves_absent_clients_alone():
@@ -424,6 +433,7 @@ def test_a_run_that_crashes_in_every_round_ends_like_one_that_never_does(tmp_pat
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_contrast_can_follow_a_finished_assign_run(tmp_path):
     fit(both_stages(), 2, output=tmp_path / "run")
     later, whole = fit(both_stages(), 4, output=tmp_path / "run"), fit(both_stages(), 4)
