@@ -20,6 +20,10 @@ class Experiment:
     def finished(self) -> list[Record]:
         return [run for run in self.runs if run.finished]
 
+    @property
+    def untrained(self) -> bool:
+        return self.settings.get("rounds") == 0
+
 
 def identity(value: Any) -> str:
     """Text that is equal for equal settings, and tells 1 from "1" and from True."""

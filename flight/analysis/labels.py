@@ -11,7 +11,8 @@ from flight.analysis.experiments import Experiment, identity
 from flight.analysis.record import SOURCE, is_number
 from flight.errors import SetupError, nearest
 
-ORDER = ("data", "model", "backbone", "update", "aggregator", "sampler", "byzantine", "partition")
+METHOD = "method.name"  # a preset and no setting, so experiments have it only if it is to be shown
+ORDER = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine", "partition")
 # The defaults of these groups follow the data, the model and the backbone.
 RECIPE = ("augment.", "backbone.", "knn.", "local.", "model.")
 DRIVERS = ("data.name", "model.name", "backbone.name")
@@ -38,6 +39,7 @@ class Labels:
         for key in self.keys:
             for each in experiments if key in forced else self._needing(key):
                 self.shown[each][key] = each.settings.get(key)
+        self.meant = self._fold_into_methods(forced) if METHOD in forced else {}
         if not any(self.shown.values()):
             self._name_alone()
         self._separate()
@@ -94,14 +96,14 @@ class Labels:
         if key == SOURCE:
             given = [other for other in self.keys if other.startswith("data.") and other != SOURCE]
         elif key in MIRRORS and all(
-            each.settings.get(key) == each.settings.get(MIRRORS[key]) or each.settings.get("rounds") == 0
+            each.settings.get(key) in (None, each.settings.get(MIRRORS[key])) or each.untrained
             for each in self.experiments
         ):
             return []
         needing = self._varying(key, given)
         if key == "rounds" and len({each.settings.get(key) for each in needing} - {0}) == 1:
             # An untrained reference should not make every other label state its number of rounds.
-            return [each for each in needing if each.settings.get(key) == 0]
+            return [each for each in needing if each.untrained]
         if needing and key.startswith(RECIPE) and key not in NEVER_IMPLIED:
             for driver in DRIVERS:
                 if not self._varying(key, [*given, driver]):
@@ -113,13 +115,24 @@ class Labels:
         """The experiments that differ in `key` from another one with the same `given` settings."""
         peers: dict[str, list[Experiment]] = defaultdict(list)
         for each in self.experiments:
-            peers[identity([each.settings.get(other) for other in given])].append(each)
+            idle = each.untrained and key.startswith(
+                "local."
+            )  # how it would have trained is beside the point
+            peers[identity([idle, *(each.settings.get(other) for other in given)])].append(each)
         return [
             each
             for members in peers.values()
             if len({identity(member.settings.get(key)) for member in members}) > 1
             for each in members
         ]
+
+    def _fold_into_methods(self, forced: set[str]) -> dict[str, Shown]:
+        """Take out of the labels what follows from the method, and return it by method."""
+        folded = [key for key in self.keys if key not in forced and not self._varying(key, [METHOD])]
+        return {
+            self.line({METHOD: shown[METHOD]}): {key: shown.pop(key) for key in folded if key in shown}
+            for shown in self.shown.values()
+        }
 
     def _name_alone(self) -> None:
         for each in self.experiments:

@@ -8,7 +8,7 @@ import pandas as pd
 from flight.analysis import frames
 from flight.analysis import metrics as naming
 from flight.analysis.experiments import group
-from flight.analysis.labels import Labels, order
+from flight.analysis.labels import METHOD, Labels, order
 from flight.analysis.record import Record
 from flight.analysis.selection import select
 from flight.analysis.table import Table
@@ -32,6 +32,9 @@ class Runs:
         self._records, self._skipped = list(records), skipped
         self._show, self._names = show, dict(names or {})
         self._experiments = group(self._records)
+        for experiment in self._experiments if "method" in show else ():
+            if methods := {str(run.config["method"]) for run in experiment.runs if run.config.get("method")}:
+                experiment.settings[METHOD] = " or ".join(sorted(methods))
         shown = self._labels().shown
         self._experiments.sort(key=lambda experiment: order(shown[experiment]))
 
@@ -54,6 +57,7 @@ class Runs:
                 notes.append(
                     f"{labels.of(experiment)}: there is no run with seed {', '.join(map(str, absent))}."
                 )
+        notes += [f"{name} stands for {labels.line(meant)}." for name, meant in labels.meant.items() if meant]
         if labels.implied:
             notes.append(
                 f"These settings change with the data, model or backbone: {', '.join(labels.implied)}."
@@ -65,10 +69,14 @@ class Runs:
         return Runs(select(self._records, settings), self._skipped, self._show, self._names)
 
     def relabel(self, names: Mapping[str, str] | None = None, show: Sequence[str] = ()) -> "Runs":
-        """Print other `names` for choices, settings and metrics, and `show` more settings in labels."""
-        plain = Labels(self._experiments, (), {})
+        """Print other `names` for choices, settings and metrics, and `show` more settings in labels.
+
+        Showing "method" puts the name of each run's `method` preset in place of the settings that follow it.
+        """
+        show = [*self._show, *([show] if isinstance(show, str) else show)]
+        plain = Runs(self._records, show=show)._labels()
         choices = [
-            {str(each.settings[key]) for each in self._experiments if key in each.settings}
+            {str(each.settings[key]) for each in plain.experiments if key in each.settings}
             for key in plain.keys
             if key.endswith(".name")
         ]
@@ -83,8 +91,7 @@ class Runs:
             if len({merged.get(name, name) for name in rivals}) < len(rivals):
                 clash = ", ".join(f"{name}={merged[name]}" for name in sorted(rivals) if name in merged)
                 raise SetupError(f"Renaming {clash} would give unlike things the same name.")
-        show = [show] if isinstance(show, str) else show
-        return Runs(self._records, self._skipped, [*self._show, *show], merged)
+        return Runs(self._records, self._skipped, show, merged)
 
     def summary(self) -> pd.DataFrame:
         """A line for each run: its status, its settings and, if it finished, its last scores."""

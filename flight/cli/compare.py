@@ -23,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", type=float, metavar="SCORE", help="add the rounds and megabytes needed to reach SCORE")
     add("--digits", type=int, default=2, metavar="N", help="decimals to print; default: 2")
     add("--bold", action="store_true", help="set the best mean of each column in bold")
-    add("--show", action="append", metavar="KEY", help="add this setting to every label; repeatable")
+    add(
+        "--show",
+        action="append",
+        metavar="KEY",
+        help="add this setting, or method, to every label; repeatable",
+    )
     add(
         "--rename",
         action="append",
@@ -46,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
     from flight.analysis import read_runs  # pandas is slow to import, and `flight --help` loads this module
 
-    runs = read_runs(*args.folders).where(where).relabel(names, args.show or ())
+    show = [*(args.show or ()), *([args.columns] if args.columns else ())]
+    runs = read_runs(*args.folders).where(where).relabel(names, show)
     table = runs.table(
         args.metric,
         columns=args.columns,

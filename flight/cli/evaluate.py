@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words",
         nargs="+",
-        metavar="RUN... protocol=NAME [KEY=VALUE]",
-        help="run folders, or folders to search for finished runs; then settings",
+        metavar="RUN|KEY=VALUE",
+        help="run folders, or folders to search for finished runs; then protocol=NAME and other settings",
     )
     parser.epilog = (
         "".join(

@@ -37,8 +37,11 @@ def plan_evaluation(run: Record, request: Request) -> EvaluationPlan:
     final = run.finished and round == run.round
     own = _group(run, "data")
     transfer = "name" in request.data
-    if not transfer and "name" not in own:
-        raise SetupError(f"{run.location} does not say which images it used. Name some, as in data=cifar10.")
+    if not transfer and own.get("name") in (None, "mixed", "text"):
+        raise SetupError(
+            f"{run.location} does not name one source of images. If it trained an image backbone, "
+            "name the images to score it on, as in data=cifar10."
+        )
     data = request.data if transfer else own | request.data
     changed = {
         key.removeprefix("data."): "null" if value is None else value

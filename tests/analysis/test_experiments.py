@@ -102,7 +102,7 @@ def test_renaming_cannot_merge_rows(tmp_path):
 def test_only_the_untrained_reference_states_its_rounds(tmp_path):
     write_run(tmp_path / "a", [10, 50])
     write_run(tmp_path / "b", [10, 60], {"update.name": "fedema"})
-    write_run(tmp_path / "c", [10])
+    write_run(tmp_path / "c", [10], {"local.epochs": 3, "local.schedule_rounds": 1})
     found = cells(read_runs(tmp_path).table())
     assert found == {"fedema": (60, 1), "replace": (50, 1), "replace, rounds=0": (10, 1)}
 
@@ -114,3 +114,16 @@ def test_transfer_scores_on_images_that_changed_are_not_pooled(tmp_path):
         entries["linear"]["details"] = {"source": str(seed) * 64}
         (run / "evaluations.json").write_text(json.dumps(entries))
     assert read_runs(tmp_path).table("linear/top1").frame()["mean"].tolist() == [70, 71]
+
+
+def test_method_names_replace_only_the_settings_that_follow_from_them(tmp_path):
+    write_run(tmp_path / "a", [10, 50], {"method": "fedema", "update.name": "fedema"})
+    write_run(tmp_path / "b", [10, 55], {"method": "fedema", "update.name": "fedema", "local.lr": 0.2})
+    write_run(tmp_path / "c", [10, 60], {"method": "standalone", "aggregator.name": "local"})
+    table = read_runs(tmp_path).relabel({"fedema": "FedEMA"}, show="method").table()
+    assert cells(table) == {
+        "FedEMA, local.lr=0.1": (50, 1),
+        "FedEMA, local.lr=0.2": (55, 1),
+        "standalone, local.lr=0.1": (60, 1),
+    }
+    assert "standalone stands for replace, local." in table.notes

@@ -71,7 +71,7 @@ def test_knn_on_the_final_and_a_saved_encoder_repeats_the_monitors_score(runs):
         evaluate_run(run, ["protocol=knn", "round=7"])
 
 
-@pytest.mark.parametrize("model", ["byol", "moco"])
+@pytest.mark.parametrize("model", ["byol", pytest.param("moco", marks=pytest.mark.slow)])
 def test_knn_on_the_projector_repeats_the_monitors_score(tmp_path, model):
     run = train(tmp_path / "run", f"model={model}", "knn.layer=projector", "rounds=1")
     assert evaluate_run(run, ["protocol=knn"]).top1 == row(run, 1)["knn/top1"]
