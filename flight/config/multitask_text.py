@@ -59,7 +59,8 @@ def build_text_clients(settings: Settings, pooled: bool) -> Clients:
     bert = Bert(str(shared["pretrained"]))
     common = {key: shared[key] for key in ("dropout", "probe_tokens")}
     common["optimizer"] = parts.build_optimizer(settings)
-    makers, train, test, validation, names, report = [], [], [], [], [], []
+    names: list[str] = []
+    makers, train, test, validation, report = [], [], [], [], []
     for name, (train_rows, test_rows) in files.items():
         options, task = shared | entries[name], train_rows[0].task
         kind = _KINDS[task]

@@ -100,7 +100,7 @@ def _task_of(found: dict[str, Any], place: str) -> str:
 
 
 def _checked(found: dict[str, Any], task: str, place: str) -> Row:
-    values = {}
+    values: dict[str, Any] = {}
     for key in KEYS[task]:
         if key not in found:
             wanted = ", ".join(KEYS[task])
