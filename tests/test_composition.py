@@ -158,6 +158,12 @@ def test_that_combination_is_one_command(tmp_path):
     )
 
 
+def test_the_command_line_takes_faulty_ids_and_an_automatic_scale(capsys):
+    assert main(["train", "--show", "byzantine=alie", "byzantine.scale=auto", "byzantine.clients=[1,2]"]) == 0
+    shown = yaml.safe_load(capsys.readouterr().out)["byzantine"]
+    assert (shown["scale"], shown["clients"]) == ("auto", [1, 2])
+
+
 @pytest.mark.parametrize("group", ["aggregator", "sampler", "byzantine"])
 def test_the_command_line_offers_every_class_with_its_own_defaults(group):
     files = [

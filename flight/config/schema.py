@@ -104,13 +104,13 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def typed_like(key: str, value: Any, default: Any) -> Any:
-    """Check a group's setting against the type of its default. A list or null may stand in for a number."""
+    """Check a group's setting against the type of its default. A list, null or auto may replace a number."""
     if value is None or default is None:
         return value
     if isinstance(default, bool):
         wanted = None if isinstance(value, bool) else "true or false"
     elif isinstance(default, int | float):
-        wanted = "a number" if isinstance(value, bool | str | dict) else None
+        wanted = "a number" if isinstance(value, bool | str | dict) and value != "auto" else None
     elif isinstance(default, list):
         wanted = None if isinstance(value, list) else "a list such as [a,b]"
     else:
