@@ -1,10 +1,10 @@
 """Clients that train honestly on wrong labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from flight.core import ClientRule, Round, Run, Visit, seeding
 from flight.core.batches import fetcher, inputs_and_labels
@@ -17,7 +17,8 @@ _MESSAGE = "label_flip_classes"
 class LabelFlip(Fault):
     """The `clients`, a count or a list of ids, train with each label y replaced by `classes` − 1 − y.
 
-    `classes` defaults to the model's attribute of that name. Batches are (inputs, labels, ...).
+    `classes` defaults to that attribute of the client's model. A batch is (inputs, labels, ...), or a dict
+    with the key "labels".
     """
 
     def __init__(self, clients: int | Sequence[int] = 1, classes: int | None = None) -> None:
@@ -31,7 +32,16 @@ class LabelFlip(Fault):
 
     def setup(self, run: Run) -> None:
         super().setup(run)
-        model = run.plan.model
+        plan = run.plan
+        self._classes: dict[int, int] = {}
+        for client in sorted(self.faulty):
+            self._classes[client] = self._classes_of(
+                plan.model if plan.same_model else plan.new_model(client)
+            )
+            with seeding.seeded(0):  # a data set's transforms may be random
+                _flipped(fetcher(plan.data[client])(torch.arange(1)), self._classes[client])
+
+    def _classes_of(self, model: nn.Module) -> int:
         if not getattr(model, "uses_labels", True):
             raise SetupError(
                 f"byzantine=label_flip would change nothing, because {type(model).__name__} reads no labels. "
@@ -43,15 +53,12 @@ class LabelFlip(Fault):
                 f"byzantine=label_flip needs the number of classes, and {type(model).__name__}.classes does "
                 "not give it. Set byzantine.classes, or pass LabelFlip(classes=...)."
             )
-        self._classes = classes
-        with seeding.seeded(0):  # a data set's transforms may be random
-            for client in sorted(self.faulty):
-                _flipped(fetcher(run.plan.data[client])(torch.arange(1)), classes)
+        return classes
 
     def on_round_start(self, round: Round) -> None:
         super().on_round_start(round)
         for client in self.faulty.intersection(round.cohort):
-            round.send(client, _MESSAGE, self._classes)
+            round.send(client, _MESSAGE, self._classes[client])
 
 
 class FlipLabels(ClientRule):
@@ -62,13 +69,16 @@ class FlipLabels(ClientRule):
 
 
 def _flipped(batch: Any, classes: int) -> Any:
-    labels = inputs_and_labels(batch)[1]
+    labels = batch.get("labels") if isinstance(batch, Mapping) else inputs_and_labels(batch)[1]
     if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
         raise SetupError(
-            "byzantine=label_flip needs batches of (inputs, labels) with whole-number labels. "
-            "Give the data that form, or use another fault."
+            "byzantine=label_flip needs whole-number labels, in batches of (inputs, labels) or under the key "
+            "'labels'. Give the data that form, or use another fault."
         )
     if (highest := int(labels.max())) >= classes:
         raise SetupError(f"There is a label {highest}, but only {classes} classes. Raise byzantine.classes.")
-    parts = [batch[0], torch.where(labels < 0, labels, classes - 1 - labels), *batch[2:]]
+    flipped = torch.where(labels < 0, labels, classes - 1 - labels)
+    if isinstance(batch, Mapping):
+        return {**batch, "labels": flipped}
+    parts = [batch[0], flipped, *batch[2:]]
     return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)

@@ -108,6 +108,25 @@ def test_a_label_flip_is_honest_training_on_mirrored_labels():
     assert torch.equal(flipped, train([[3, 3, 2, -1], [0, 2, 2]]))
 
 
+def test_each_client_flips_among_its_own_classes_also_in_dict_batches():
+    seen = []
+
+    class Reader(Classifier):
+        def __init__(self, client):
+            super().__init__()
+            self.classes = 2 + 2 * client
+
+        def training_step(self, batch, batch_idx):
+            seen.append(batch["labels"].tolist())
+            return self.logits.sum()
+
+    data, local = [[{"labels": 0}] * 2] * 2, LocalTraining(loop="lean")
+    Federation(
+        lambda client: Reader(client), data, callbacks=[LabelFlip(2)], local=local, progress=False
+    ).fit(1)
+    assert seen == [[1, 1], [3, 3]]
+
+
 def test_a_label_flip_that_cannot_work_is_refused():
     label_free = Classifier()
     label_free.uses_labels = False
