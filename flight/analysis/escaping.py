@@ -52,7 +52,7 @@ def _latex_character(character: str, name: str) -> str:
     if character in LATEX_GREEK:
         letter = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")
         return f"$\\{letter.title() if character.isupper() else letter.lower()}$"
-    base, *accents = unicodedata.normalize("NFD", character)
+    base, *accents = list(unicodedata.normalize("NFD", character))
     if base.isascii() and base.isalpha() and len(accents) == 1 and accents[0] in LATEX_ACCENTS:
         return f"\\{LATEX_ACCENTS[accents[0]]}{{{base}}}"
     raise SetupError(f"pdflatex cannot set {character!r} in {name!r}. Rename it, or use another format.")

@@ -19,6 +19,8 @@ CHOICES = {
     "split": ("test", "holdout"),
     "accelerator": ("auto", "cpu", "gpu", "cuda", "mps"),
 }
+# Any other change to a run's own data could make test images of some that it was trained on.
+OWN_DATA = {"root", "labelled_root", "cache", "download", "limit", "test_limit"}
 # The data settings that are text even if they look like numbers.
 TEXT = ("root", "cache", "_column", "background", "encoding")
 
@@ -72,6 +74,11 @@ def parse(overrides: Sequence[str]) -> Request:
     if fixed := sorted(data.keys() & {"size", "channels"}):
         raise SetupError(
             f"data.{fixed[0]} is fixed by the backbone, and images are brought to it. Leave it out."
+        )
+    if "name" not in data and (fixed := sorted(data.keys() - OWN_DATA)):
+        raise SetupError(
+            f"data.{fixed[0]} needs data=NAME. Of a run's own data, only these can change: "
+            f"{', '.join(sorted(OWN_DATA))}."
         )
     return Request(protocol, options, data, **common)
 

@@ -25,6 +25,7 @@ from flight.evaluation.linear import linear_predict
         ("protocol=finetune fraction=0", "above 0"),
         ("protocol=finetune frozen=no", "true or false"),
         ("protocol=knn name=a/b", "start with a letter"),
+        ("protocol=knn data.test_fraction=0.5", "needs data=NAME"),
         ("protocol=knn data.size=64", "fixed by the backbone"),
     ],
 )
