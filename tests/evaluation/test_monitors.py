@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torchmetrics import MeanAbsoluteError
+
+from flight import Callback, ClientRule, SetupError
+from flight.evaluation import EarlyStopping
+from flight.evaluation.features import effective_rank, spread
+from tests.tiny import Net, encoder_model, federation, pictures, points, summary_of
+
+
+def accuracy(model, data):
+    return 100 * (model(data.tensors[0]).argmax(dim=1) == data.tensors[1]).double().mean().item()
+
+
+def test_test_scores_weigh_every_example_alike():
+    data = points(259, 9)  # a full batch and a short one
+    result = federation(test_data=data).fit(2)
+    row = result.metrics.iloc[-1]
+    assert row["test/top1"] == pytest.approx(accuracy(result.model, data))
+    assert row["test/loss"] == pytest.approx(
+        F.cross_entropy(result.model(data.tensors[0]), data.tensors[1]).item()
+    )
+
+
+def test_the_global_model_is_scored_on_every_clients_hold_out():
+    held = [points(size, size) for size in (7, 11, 30)]
+    result = federation(validation_data=held, clients_per_round=1).fit(1)
+    scores, row = [accuracy(result.model, data) for data in held], result.metrics.iloc[-1]
+    assert [row[f"client/{client}/val/top1"] for client in range(3)] == pytest.approx(scores)
+    expected = [np.mean(scores), np.std(scores), min(scores)]
+    assert [row["val/top1"], row["val/top1_std"], row["val/top1_worst"]] == pytest.approx(expected)
+
+
+def test_an_encoder_is_scored_on_hold_outs_by_the_clients_own_examples():
+    held = [pictures(3, 0), pictures(3, 1)]  # the very images that the two clients train on
+    row = federation(encoder_model(), [3, 3], pictures, validation_data=held).fit(0).metrics.iloc[0]
+    assert row["val/top1_worst"] == 100
+
+
+def test_a_modules_own_test_step_is_logged():
+    class Own(Net):
+        task_name = "mine"
+
+        def __init__(self):
+            super().__init__()
+            self.error = MeanAbsoluteError()
+
+        def test_step(self, batch, batch_idx):
+            self.error.update(batch[0][:, 0], batch[0][:, 1])
+            self.log("test_error", self.error)
+
+    sets = [points(40, seed) for seed in range(3)]
+    row = federation(Own(), client_test_data=sets).fit(1).metrics.iloc[-1]
+    errors = [(data.tensors[0][:, 0] - data.tensors[0][:, 1]).abs().mean().item() for data in sets]
+    assert [row[f"client/{client}/test/error"] for client in range(3)] == pytest.approx(errors)
+    assert row["task/mine/test/error"] == pytest.approx(np.mean(errors))
+    assert row["test/top1"] > 0
+
+
+def test_spread_and_rank_of_known_features():
+    assert (spread(torch.eye(8)), effective_rank(torch.eye(8))) == pytest.approx(((7 / 8) ** 0.5, 8))
+    assert (spread(torch.ones(8, 5)), effective_rank(torch.ones(8, 5))) == pytest.approx((0, 1), abs=1e-5)
+
+
+def test_a_collapse_is_announced_once_with_its_round():
+    class Collapse(ClientRule):
+        def on_send(self, model, visit):
+            if visit.round >= 2:
+                model.encoder.projector[-1].bias.fill_(1000)
+
+    with pytest.warns(UserWarning, match="Collapse in round 2: projection") as caught:
+        metrics = (
+            federation(encoder_model(), [16], pictures, rules=[Collapse()], local={"epochs": 10})
+            .fit(3)
+            .metrics
+        )
+    assert len(caught) == 1
+    assert metrics["projection/spread"][2] < 0.01 < metrics["projection/spread"][1]
+
+
+class Scripted(Callback):
+    def __init__(self, scores):
+        self.scores = scores
+
+    def on_evaluate(self, round):
+        round.log("val/top1", self.scores[round.number])
+
+
+def test_early_stopping_counts_across_a_restart_and_reports_the_best_beside_the_last(tmp_path):
+    def run(rounds):
+        callbacks = [Scripted([10, 50, 40, 60, 60.5, 55, 20, 99]), EarlyStopping(patience=3, min_delta=1)]
+        return federation(callbacks=callbacks, output=tmp_path).fit(rounds)
+
+    run(4)
+    assert run(7).metrics["round"].max() == run(9).metrics["round"].max() == 6
+    summary = summary_of(tmp_path)
+    assert summary["best"] == {"metric": "val/top1", "value": 60.5, "round": 4}
+    assert (summary["status"], summary["last"]["val/top1"]) == ("finished", 20)
+
+
+def test_early_stopping_refuses_test_data_and_a_metric_that_is_not_there():
+    with pytest.raises(SetupError, match="test data"):
+        EarlyStopping("knn/top1")
+    with pytest.raises(SetupError, match=r"partition\.holdout"):
+        federation(callbacks=[EarlyStopping()]).fit(1)
+
+
+def test_a_round_that_turns_out_to_be_the_last_is_evaluated():
+    class Stop(Callback):
+        def on_round_end(self, round):
+            round.stop("enough")
+
+    assert (
+        federation(callbacks=[Stop()], test_data=points(9), evaluate_every=5)
+        .fit(9)
+        .metrics["test/top1"]
+        .count()
+        == 2
+    )
