@@ -1,0 +1,93 @@
+"""Memory against the number of clients, and time against the number of workers. Linux only.
+
+python benchmarks/scale.py memory    # needs 9 GB of temporary disk
+python benchmarks/scale.py workers   # needs two idle cores
+"""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from flight import Callback, Federation, LocalTraining
+from flight.aggregators import FedDyn
+from flight.data import Augment, ImageSet
+from flight.models import BYOL, Backbone, Supervised
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+class Census(Callback):
+    def __init__(self):
+        self.rounds = {}
+
+    def on_row(self, row, run):
+        self.rounds[row["round"]] = (round(megabytes("VmRSS")), len(os.listdir("/proc/self/fd")))
+
+
+def one_population(clients, rounds=200):
+    """FedDyn on the MLP, with 60,000 random images dealt to the clients and 100 clients a round."""
+    images = ImageSet(
+        torch.randint(256, (60_000, 1, 28, 28), dtype=torch.uint8), torch.randint(10, (60_000,))
+    )
+    data, census = [images.subset(rows) for rows in torch.arange(60_000).chunk(clients)], Census()
+    with tempfile.TemporaryDirectory() as folder:
+        Federation(
+            Supervised(Backbone("mlp", channels=1, size=28), 10),
+            data,
+            aggregator=FedDyn(),
+            clients_per_round=100,
+            local=LocalTraining(steps=1, batch_size=6, loop="lean"),
+            callbacks=[census],
+            output=folder,
+            accelerator="cpu",
+            progress=False,
+        ).fit(rounds)
+    print(
+        json.dumps(
+            {"peak": round(megabytes("VmHWM")), "course": [census.rounds[r] for r in (20, 100, rounds)]}
+        )
+    )
+
+
+def memory():
+    peaks = []
+    for clients in (1_000, 10_000):
+        found = json.loads(subprocess.check_output([sys.executable, __file__, "population", str(clients)]))
+        print(
+            f"{clients} clients: peak {found['peak']} MB; (MB, open files) in rounds 20, 100, 200: {found['course']}"
+        )
+        peaks.append(found["peak"])
+    print(f"Ratio of the peaks: {peaks[1] / peaks[0]:.2f} (target: at most 1.2)")
+
+
+def workers(repeats=2, rounds=4):
+    """BYOL with the small CNN on four clients of 768 images. Wall-clock time, without the first round."""
+    data = [ImageSet(torch.randint(256, (768, 3, 32, 32), dtype=torch.uint8)) for _ in range(4)]
+    times = {1: [], 2: []}
+    for _ in range(repeats):
+        for count, own in times.items():
+            model = BYOL(Backbone("cnn"), augment=Augment())
+            options = {"workers": count, "evaluate_every": rounds, "accelerator": "cpu", "progress": False}
+            own.extend(Federation(model, data, **options).fit(rounds).metrics["time/round"][2:])
+    one, two = map(statistics.median, times.values())
+    print(
+        f"One worker {one:.2f} s a round, two {two:.2f} s: {one / two:.2f} times as fast (target: at least 1.6)"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["population"]:
+        one_population(int(sys.argv[2]))
+    elif sys.argv[1:] in (["memory"], ["workers"]):
+        {"memory": memory, "workers": workers}[sys.argv[1]]()
+    else:
+        sys.exit(__doc__)

@@ -1,0 +1,44 @@
+"""Commands that must answer without importing torch or Lightning."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from flight.config.build import build_clients, build_federation
+from flight.config.compose import load_settings
+
+
+def cost(*words):
+    """CPU seconds of a command, and whether it imported torch or Lightning."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "flight", *words], capture_output=True, text=True
+    )
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (2 if "ruonds=1" in words else 0), done.stderr[-500:]
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return seconds, bool(imported & {"torch", "lightning"})
+
+
+def measure():
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder) / "run"
+        settings = load_settings(
+            {"model": "supervised", "rounds": 1, "wandb.mode": "disabled", "progress": False}
+        )
+        build_federation(settings, build_clients(settings), run).fit(1)
+        seconds, heavy = zip(
+            cost("--help"), cost("train", "ruonds=1"), cost("compare", str(run)), strict=True
+        )
+    return [
+        {
+            "work": "`flight --help`, a misspelt setting, `flight compare`",
+            "target": "no import of torch or Lightning",
+            "measured": ("imported; " if any(heavy) else "none; ")
+            + ", ".join(f"{value:.1f} s" for value in seconds),
+            "met": not any(heavy),
+        }
+    ]
