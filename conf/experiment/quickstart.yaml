@@ -2,13 +2,18 @@
 # FedEMA on the digits that ship with scikit-learn: five clients of two classes each.
 defaults:
   - override /partition: classes
+  - override /augment: gentle
   - override /update: fedema
 rounds: 20
 model:
   momentum: 0.9
   temperature: 0.2
   queue: 256
+augment:
+  crop_min: 0.85
+  rotation: 10.0
 local:
-  epochs: 3
+  epochs: 2
   batch_size: 64
-  lr: 0.1
+  optimizer: adam
+  lr: 0.003

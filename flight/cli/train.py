@@ -100,7 +100,7 @@ def _train(settings: dict[str, Any], folder: Path) -> None:
     for protocol in settings["evaluate"]:
         from flight.config.evaluate import evaluate_run
 
-        evaluate_run(folder, [f"protocol={protocol}"])
+        print(evaluate_run(folder, [f"protocol={protocol}"]), flush=True)
     if summary.get("wandb", {}).get("mode") == "offline":
         print(f"W&B ran offline. To upload the run: wandb sync {folder / 'wandb'}/offline-run-*")
     print(f"The results are in {folder}", flush=True)

@@ -4,16 +4,19 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
-from omegaconf import DictConfig, open_dict
+from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from flight.errors import SetupError, check_choice
+from flight.settings import flatten
 
 GROUPS = ("data", "partition", "model", "backbone", "augment", "update", "aggregator", "sampler", "byzantine")
 PRESETS = ("experiment", "method")
@@ -47,8 +50,8 @@ class Catalogue:
             if str(place) not in sys.path:
                 sys.path.append(str(place))
 
-    def compose(self, choices: Mapping[str, Any]) -> tuple[DictConfig, dict[str, Any]]:
-        """The merged files, and the choice that each group ended up with."""
+    def compose(self, choices: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The merged files with their interpolations unresolved, and the choice that each group ended up with."""
         for group, choice in choices.items():
             if choice is not None or group in GROUPS:
                 check_choice(group, choice, self.files[group])
@@ -56,20 +59,41 @@ class Catalogue:
         if self.folders:
             paths = [f"file://{folder}" for folder in self.folders]
             overrides.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")
-        try:
-            with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-                config = compose("config", overrides, return_hydra_config=True)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            reason = str(error).partition("Config search path")[0].strip()
-            raise SetupError(
-                f"The config files for {' '.join(overrides)} cannot be combined: {reason}"
-            ) from error
-        made = {group: config.hydra.runtime.choices.get(group) for group in GROUPS + PRESETS}
-        with open_dict(config):
-            del config["hydra"]
-        return config, made
+        edits = tuple(path.stat().st_mtime_ns for folder in self.folders for path in folder.rglob("*.yaml"))
+        return deepcopy(_compose(tuple(overrides), edits))
+
+    def fixed_by(self, group: str, choice: str) -> dict[str, Any]:
+        """The choices and the values that a preset's own file sets, under their command-line keys."""
+        content = _read(self.files[group][choice])
+        entries = (entry for entry in content.pop("defaults", ()) if isinstance(entry, dict))
+        chosen = {key.removeprefix("override /"): value for entry in entries for key, value in entry.items()}
+        return {**chosen, **flatten(content)}
 
     def keys_of(self, group: str) -> set[str]:
         """The keys that any of a group's choices has."""
-        contents = (yaml.safe_load(path.read_bytes()) for path in self.files[group].values())
-        return {key for content in contents if isinstance(content, dict) for key in content}
+        return {key for path in self.files[group].values() for key in _read(path)}
+
+
+@lru_cache(maxsize=256)
+def _compose(overrides: tuple[str, ...], edits: tuple[int, ...]) -> tuple[Any, dict[str, Any]]:
+    """Cached until a user's file is edited, since Hydra is slow and the cells of a sweep repeat their choices."""
+    try:
+        with initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+            config = compose("config", list(overrides), return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        reason = str(error).partition("Config search path")[0].strip()
+        raise SetupError(
+            f"The config files for {' '.join(overrides)} cannot be combined: {reason}"
+        ) from error
+    made = {group: config.hydra.runtime.choices.get(group) for group in GROUPS + PRESETS}
+    with open_dict(config):
+        del config["hydra"]
+    return OmegaConf.to_container(config), made
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    return content if isinstance(content, dict) else {}

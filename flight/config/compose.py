@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,30 +22,37 @@ _PRECISIONS = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
 def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = None) -> dict[str, Any]:
     catalogue = catalogue or Catalogue()
     asked = {key: value for key, value in overrides.items() if key in GROUPS + PRESETS}
-    config, choices = catalogue.compose(asked)
+    settings, choices = catalogue.compose(asked)
     if choices["augment"] == "auto":
-        config, choices = catalogue.compose({**asked, "augment": _augmentation(choices)})
+        settings, choices = catalogue.compose({**asked, "augment": _augmentation(choices)})
     # Without the presets, the files show which keys there are, and their types.
-    known = _plain(catalogue.compose({group: choices[group] for group in GROUPS})[0])
-    settings = _plain(config)
+    known, _ = catalogue.compose({group: choices[group] for group in GROUPS})
     _drop_inapplicable(settings, known, catalogue, choices)
     _choose_budget(settings["local"], overrides)
     for key, value in overrides.items():
         if key not in asked:
             _assign(settings, known, key, value)
     try:
-        settings = _plain(OmegaConf.create(settings), resolve=True)
+        settings = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(settings), resolve=True))
     except OmegaConfBaseException as error:
         raise SetupError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for group in GROUPS:
         for key, default in known[group].items():
             settings[group][key] = typed_like(f"{group}.{key}", settings[group][key], default)
         settings[group] = {"name": choices[group], **settings[group]}
+    if choices["method"] is not None:
+        _keep_method(choices, overrides, catalogue)
     return _completed({**{preset: choices[preset] for preset in PRESETS}, **settings})
 
 
-def _plain(config: Any, resolve: bool = False) -> Any:
-    return OmegaConf.to_container(config, resolve=resolve)
+def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:
+    """A method's name labels its row in a table, so the command line may not undo what defines it."""
+    for key, value in catalogue.fixed_by("method", choices["method"]).items():
+        if overrides.get(key, value) != value:
+            raise SetupError(
+                f"method={choices['method']} means {key}={value}, which {key}={overrides[key]} contradicts. "
+                "Leave one of them out."
+            )
 
 
 def _augmentation(choices: Mapping[str, Any]) -> str:
@@ -62,6 +69,11 @@ def _drop_inapplicable(
     """A preset's key may belong to another choice of its group. If it belongs to none, it is misspelt."""
     presets = " ".join(f"{preset}={choices[preset]}" for preset in PRESETS if choices[preset])
     for section, values in settings.items():
+        if section in PRESETS:
+            raise SetupError(
+                f"The file of {section}={choices[section]} must begin with the line `# @package _global_`, "
+                "with no byte-order mark before it."
+            )
         if section not in known:
             raise SetupError(f"{presets} sets {section}, which is unknown.{nearest(section, known)}")
         if not isinstance(known[section], dict):

@@ -10,6 +10,7 @@ from flight.config.build import build_clients, build_federation
 from flight.config.parts import Settings, build_augment
 from flight.core import Plan
 from flight.data import ImageSet, Partition
+from flight.data.checks import printable
 from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
 from flight.files import write_atomic
@@ -50,7 +51,8 @@ def _table(plan: Plan, partition: Partition | None) -> str:
     """Clients by classes. A large table shows its first and last rows and columns."""
     table = pd.DataFrame(index=range(plan.clients))
     if partition is not None:
-        table = pd.DataFrame(partition.counts, index=partition.names, columns=partition.classes)
+        names, classes = (list(map(printable, words)) for words in (partition.names, partition.classes))
+        table = pd.DataFrame(partition.counts, index=names, columns=classes)
     table.insert(0, "total", plan.sizes, allow_duplicates=True)
     return table.rename_axis(columns="client").to_string(max_rows=40, max_cols=21)
 

@@ -12,6 +12,7 @@ from flight.core import seeding
 from flight.core.describe import content_hash
 
 Fetch = Callable[[Tensor], Any]
+_GATHERED = 64  # rows
 _SAMPLED = 32  # items of an opaque data set that enter its fingerprint
 
 
@@ -30,6 +31,21 @@ def fetcher(data: Any) -> Fetch:
     if callable(getattr(data, "__getitems__", None)) and not isinstance(data, Subset):
         return lambda rows: default_collate(data.__getitems__(rows.tolist()))
     return lambda rows: default_collate([data[row] for row in rows.tolist()])
+
+
+def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, int]]:
+    """(batch, its size) over `rows`. Tiny batches of tensors are gathered several at a time, then sliced."""
+    fetch = fetcher(data)
+    if 2 * batch_size > _GATHERED or not (
+        type(data) is TensorDataset or getattr(data, "gives_tensors", False)
+    ):
+        yield from ((fetch(part), part.shape[0]) for part in rows.split(batch_size))
+        return
+    for part in rows.split(_GATHERED // batch_size * batch_size):
+        gathered = fetch(part)
+        columns = [column.unsafe_split(batch_size) for column in gathered]  # each may be changed in place
+        for batch in zip(*columns, strict=True):
+            yield type(gathered)(batch), batch[0].shape[0]
 
 
 def place(data: Any, device: torch.device) -> Any:

@@ -13,7 +13,7 @@ def is_finite(tensor: Tensor) -> bool:
     # A sum is several times faster than `isfinite`, and only an overflow makes it err, on the safe side.
     return (
         not tensor.is_floating_point()
-        or math.isfinite(tensor.detach().sum())
+        or math.isfinite(tensor.detach().sum().item())
         or bool(tensor.isfinite().all())
     )
 

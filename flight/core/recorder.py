@@ -1,6 +1,7 @@
 """Collects what a module passes to `self.log`, without waiting for the device until the end."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,15 +23,16 @@ class Recorder:
         self._metrics: dict[str, Any] = {}
 
     def add(self, name: str, value: Tensor | float, weight: int = 1) -> None:
-        self._values.setdefault(name, []).append(
-            (value.detach() if isinstance(value, Tensor) else value, weight)
-        )
+        if isinstance(value, Tensor):  # the copy guards against a tensor that is later changed in place
+            value = value.item() if value.is_cpu else value.detach().clone()
+        self._values.setdefault(name, []).append((value, weight))
+
+    def has(self, name: str) -> bool:
+        return name in self._values
 
     def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
         """Stands in for `LightningModule.log`. Nothing is synchronised: each client is on its own."""
-        for separator in "/_":
-            name = name.removeprefix(self.prefix + separator)
-        name = f"{self.prefix}/{name}"
+        name = _prefixed(self.prefix, name)
         if isinstance(value, nn.Module):  # a torchmetrics Metric, computed when the epoch ends
             self._metrics[name] = value
             return
@@ -39,8 +41,6 @@ class Recorder:
             if reducer != "mean" and reducer not in _REDUCERS:
                 raise SetupError(f"self.log({name!r}, reduce_fx={reducer}): use mean, sum, max or min.")
             self._reducers[name] = reducer
-        # The copy guards against a tensor that the module goes on changing in place.
-        value = value.detach().clone() if isinstance(value, Tensor) else value
         self.add(name, value, options.get("batch_size") or self.batch_size)
 
     def end_epoch(self) -> None:
@@ -61,6 +61,11 @@ class Recorder:
             else:
                 results[name] = sum(v * w for v, w in zip(values, weights, strict=True)) / sum(weights)
         return results
+
+
+@lru_cache(maxsize=1024)
+def _prefixed(prefix: str, name: str) -> str:
+    return f"{prefix}/{name.removeprefix(f'{prefix}/').removeprefix(f'{prefix}_')}"
 
 
 def _numbers(values: list[Any]) -> list[float]:

@@ -31,7 +31,7 @@ class Layout:
     def views(self, flat: Tensor) -> list[Tensor]:
         """The parts of a flat vector in their parameters' shapes, without copying."""
         parts = flat.split_with_sizes(self.sizes)
-        return [part.view(shape) for part, (_, shape) in zip(parts, self.shapes, strict=True)]
+        return [p if len(s) == 1 else p.view(s) for p, (_, s) in zip(parts, self.shapes, strict=True)]
 
 
 @lru_cache(maxsize=256)

@@ -27,6 +27,8 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     one entry for each chosen image. A memory-mapped set is pickled by its path.
     """
 
+    gives_tensors = True  # so a long `batch` can be cut into shorter ones
+
     def __init__(
         self,
         pixels: Tensor | np.ndarray | Pixels,

@@ -1,6 +1,5 @@
 """A thin loop that gives the same bits as the Trainer, and refuses by name whatever it lacks."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from lightning import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -68,7 +68,7 @@ def _epoch(training: Training, trainer: "_Trainer", schedulers: list[Any], preci
     autocast = torch.autocast(device.type, torch.bfloat16) if precision == "bf16-mixed" else nullcontext()
     transfers = device.type != "cpu" or not _own_hooks(model).isdisjoint(TRANSFERS)
     for index, batch in enumerate(training):
-        trainer.is_last_batch = index + 1 == len(training)
+        trainer.is_last_batch = index + 1 == trainer.num_training_batches
         if transfers:
             batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), device, 0)
             batch = model.on_after_batch_transfer(batch, 0)
@@ -78,8 +78,8 @@ def _epoch(training: Training, trainer: "_Trainer", schedulers: list[Any], preci
             returned = (
                 model.training_step(batch, index) if trainer.takes_index else model.training_step(batch)
             )
-        outputs = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-        loss = outputs.pop("loss")
+        outputs = {} if returned is None or isinstance(returned, Tensor) else dict(returned)
+        loss = outputs.pop("loss") if outputs else returned
         if index % accumulate == 0:
             model.on_before_zero_grad(optimizer)
             for group in optimizer.param_groups:  # `zero_grad` spends most of its time on the profiler

@@ -18,6 +18,7 @@ class LiveModel:
 
     def __init__(self, model: LightningModule, device: torch.device, compiled: bool) -> None:
         self.model = model.to(device)
+        self.greets = hasattr(model, "on_weights_received")
         if compiled:
             for child in model.children():
                 child.compile()
@@ -30,14 +31,13 @@ class LiveModel:
             for path, module in model.named_modules()
             if overrides(module, nn.Module, "get_extra_state")
         }
-        self._snapshot = Snapshot(model, self._tensors.values())
+        self.snapshot = Snapshot(model, self._tensors.values())
+        self._registers = [r for m in model.modules() for r in (m._parameters, m._buffers, m._modules)]
+        self._as_built = self._registered()
         self._unsent: dict[Layout, list[str]] = {}
 
-    def load(
-        self, weights: Weights, private: Mapping[str, Tensor], extra: Mapping[str, Any], seed: int
-    ) -> None:
-        self._snapshot.restore()
-        self._snapshot.reseed(seed)
+    def load(self, weights: Weights, private: Mapping[str, Tensor], extra: Mapping[str, Any]) -> None:
+        self.snapshot.restore()
         for parameter, memory, trained in self._parameters:
             parameter.grad = None
             if parameter.data_ptr() != memory.data_ptr():  # the module assigned to `.data`
@@ -59,7 +59,7 @@ class LiveModel:
 
     def read(self, sent: Weights) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """Copies of the delta, the shared buffers, and (on the CPU) the other tensors that are not fresh."""
-        now = named_tensors(self.model)
+        now = self._tensors if self._registered() == self._as_built else named_tensors(self.model)
         self._check_shapes(now)
         delta = sent.subtract_from([now[name] for name in sent.layout.names])
         buffers = {
@@ -75,6 +75,10 @@ class LiveModel:
 
     def extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self._with_extra.items()}
+
+    def _registered(self) -> list[int]:
+        """Tells, faster than a walk over the module, whether a tensor or a layer was added or replaced."""
+        return [id(entry) for register in self._registers for entry in register.values()]
 
     def _check_shapes(self, now: dict[str, Tensor]) -> None:
         """Only a buffer that is left out of `state_dict`, and so is a mere cache, may appear or change shape."""

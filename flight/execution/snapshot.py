@@ -27,7 +27,7 @@ class Snapshot:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
-        self._generators: list[Any] = []
+        self.generators: list[Any] = []
         seen = {id(tensor) for tensor in managed}
         waiting: list[Any] = [model]
         while waiting:
@@ -44,7 +44,7 @@ class Snapshot:
             if value.flags.writeable:
                 self._arrays.append((value, value.copy()))
         elif isinstance(value, _GENERATORS):
-            self._generators.append(value)
+            self.generators.append(value)
         elif isinstance(value, dict | list | set | deque):
             if value:
                 self._filled.append((value, dict(value) if isinstance(value, dict) else list(value)))
@@ -68,7 +68,7 @@ class Snapshot:
 
     def reseed(self, seed: int) -> None:
         """Give the module's own generators new streams, or every visit would repeat the same draws."""
-        for index, generator in enumerate(self._generators):
+        for index, generator in enumerate(self.generators):
             own = seeding.derive(seed, "module generator", index)
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(own)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flight.core import ClientRule, Visit, seeding
-from flight.core.batches import fetcher
+from flight.core.batches import batches_of
 from flight.core.rule import overrides
 from flight.core.visit import OPTIMIZER
 from flight.errors import SetupError
@@ -43,12 +43,11 @@ class Training:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
-        fetch, order = fetcher(self.visit.data), torch.from_numpy(self._shuffler.permutation(self._size))
-        for start in range(0, self._batches * self.local.batch_size, self.local.batch_size):
+        order = self._shuffler.permutation(self._size)[: self._batches * self.local.batch_size]
+        for batch, size in batches_of(self.visit.data, torch.from_numpy(order), self.local.batch_size):
             self._check()
-            self.visit.recorder.batch_size = size = min(self.local.batch_size, self._size - start)
+            self.visit.recorder.batch_size = size
             self.examples += size
-            batch = fetch(order[start : start + size])
             for rule in self._batch_rules:
                 batch = rule.on_batch(batch, self.visit)
             yield batch
@@ -93,8 +92,9 @@ class Training:
 
     def after_batch(self, outputs: Any) -> None:
         """Take what Lightning passes to `on_train_batch_end`, whose loss is divided by `accumulate`."""
-        if isinstance(outputs, dict) and isinstance(outputs.get("loss"), Tensor):
-            self.visit.recorder.add(_RETURNED, outputs["loss"], self.visit.recorder.batch_size)
+        recorder = self.visit.recorder
+        if not recorder.has("train/loss") and isinstance(outputs, dict) and outputs.get("loss") is not None:
+            recorder.add(_RETURNED, outputs["loss"], recorder.batch_size)
 
     def finish(self) -> None:
         if not self.steps:

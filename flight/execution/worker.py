@@ -13,6 +13,7 @@ from flight.core.batches import place
 from flight.core.codec import copy_to, map_tensors, tensors_in
 from flight.core.finite import is_finite, stayed_finite
 from flight.core.messages import Job
+from flight.core.rule import overrides
 from flight.core.visit import EXTRA, PRIVATE
 from flight.errors import FlightError, RunError, SetupError
 from flight.execution import signals
@@ -48,6 +49,7 @@ class Worker:
     def __init__(self, brief: Brief, device: torch.device) -> None:
         self.brief, self.device = brief, device
         self.check: Callable[[], None] = signals.check
+        self._rules_receive = any(overrides(rule, ClientRule, "on_receive") for rule in brief.rules)
         self._models: OrderedDict[int, LiveModel] = OrderedDict()
 
     def run(self, job: Job) -> Any:
@@ -83,18 +85,20 @@ class Worker:
             schedule=(job.round - 1, brief.schedule_rounds),
             device=device,
         )
-        seed = seeding.derive(brief.seed, "receive", job.round, client)
-        live.load(visit.weights, visit.state.get(PRIVATE, {}), visit.state.get(EXTRA, {}), seed)
-        if brief.rules or hasattr(live.model, "on_weights_received"):
+        live.load(visit.weights, visit.state.get(PRIVATE, {}), visit.state.get(EXTRA, {}))
+        # Training seeds the global generators again, so only what may run before it needs this.
+        prepares = brief.local.loop != "lean" or job.rule is not None or self._rules_receive or live.greets
+        if prepares or live.snapshot.generators:
+            seed = seeding.derive(brief.seed, "receive", job.round, client)
             seeding.seed_globals(seed, device)
+            live.snapshot.reseed(seed)
         return live, visit
 
     def _train(self, live: LiveModel, visit: Visit) -> Update:
         model, rules = live.model, self.brief.rules
-        greet: Any = getattr(model, "on_weights_received", None)
         with torch.no_grad():
-            if greet is not None:
-                greet(PRIVATE not in visit.state)
+            if live.greets:
+                model.on_weights_received(PRIVATE not in visit.state)  # type: ignore[operator]
             for rule in rules:
                 rule.on_receive(model, visit)
         training = Training(model, visit, rules, self.check)
@@ -111,7 +115,7 @@ class Worker:
             visit.state[EXTRA] = extra
         finite = all(map(is_finite, tensors_in(visit.state))) and stayed_finite(private, live.fresh)
         state = copy_to(visit.state, "cpu")
-        if private or greet is not None:
+        if private or live.greets:
             state[PRIVATE] = private
         assert visit.client is not None
         return Update(

@@ -61,7 +61,7 @@ class WandbTracker(Callback):
             "uploaded": -1,
         }
         self._link["mode"] = self._mode
-        _write_link(run.folder, self._link)
+        _write_link(run.folder, self._link)  # first, so that a kill cannot leave a W&B run that is not linked
         with self._guarded():
             self._session = _open(
                 run.folder,
@@ -71,6 +71,11 @@ class WandbTracker(Callback):
                 name=self.name or (run.folder and run.folder.name),
                 tags=self.tags,
             )
+            # Under a sweep's agent W&B chooses these itself.
+            self._link.update(
+                {key: getattr(self._session, key) or None for key in ("id", "project", "entity")}
+            )
+            _write_link(run.folder, self._link)
             run.summary["wandb"] = {key: self._link[key] for key in ("id", "project", "entity", "mode")}
             self._session.define_metric("round")
             self._session.define_metric("*", step_metric="round")
@@ -91,7 +96,8 @@ class WandbTracker(Callback):
                 values[path.parent.relative_to(run.folder or "").as_posix()] = wandb.Image(str(path))
             self._session.log(values)
             if self._link["mode"] == "online":
-                _write_link(run.folder, {**self._link, "uploaded": row["round"]})
+                self._link["uploaded"] = row["round"]
+                _write_link(run.folder, self._link)
 
     def on_fit_end(self, run: Run) -> None:
         if self._session is None:
