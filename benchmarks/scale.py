@@ -6,23 +6,18 @@ python benchmarks/scale.py workers   # needs two idle cores
 
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
+from measuring import megabytes
 
 from flight import Callback, Federation, LocalTraining
 from flight.aggregators import FedDyn
 from flight.data import Augment, ImageSet
 from flight.models import BYOL, Backbone, Supervised
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 class Census(Callback):

@@ -4,15 +4,11 @@ Run it with `python benchmarks/server.py`, with `flwr` installed. It uses one th
 peak memory from Linux's /proc.
 """
 
-import ctypes
-import re
-import statistics
-import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from measuring import NOISE, extra_megabytes, median_times
 
 from flight import Round, Update
 from flight.aggregators import FedAvg
@@ -22,31 +18,6 @@ from flight.samplers import ClusteredBySimilarity
 
 CLIENTS, FAULTY = 23, 5
 MLP_PARAMETERS = 199_210  # 784-200-200-10
-NOISE = 1.25  # how far a ratio of times may exceed the ratio of the arithmetic
-
-
-def median_times(*works, repeats):
-    """The median CPU seconds of each piece of work, over interleaved repeats."""
-    times = [[] for _ in works]
-    for _ in range(repeats):
-        for work, own in zip(works, times, strict=True):
-            start = time.process_time()
-            work()
-            own.append(time.process_time() - start)
-    return [statistics.median(own) for own in times]
-
-
-def extra_megabytes(work):
-    """How far resident memory rises during the work."""
-
-    def status(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-    ctypes.CDLL(None).malloc_trim(0)  # freed memory that stayed resident would hide the rise
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def updates_of(parameters):
