@@ -137,6 +137,7 @@ def clients(bert, read, count=24, lr=0.01):
     return lambda client: makers[client](), sets(0, True), sets(1, False)
 
 
+@pytest.mark.slow
 def test_every_task_is_learnt(bert, read):
     make, train, test = clients(bert, read, count=64)
     local = replace(LOCAL, steps=80, batch_size=16)

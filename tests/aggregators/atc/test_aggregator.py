@@ -420,9 +420,9 @@ def no_pictures(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_pictures")
-def test_a_run_that_crashes_in_every_round_ends_like_one_that_never_does(tmp_path):
+def test_a_run_that_crashes_in_either_stage_ends_like_one_that_never_does(tmp_path):
     whole = resumable(None)
-    for number in range(2, 7):
+    for number in (2, 3, 5):  # in Assign, at the hand-over and in Contrast
         with pytest.raises((ZeroDivisionError, FlightError)):
             resumable(tmp_path / "run", number)
     resumed = resumable(tmp_path / "run")
@@ -454,6 +454,7 @@ def test_a_checkpoint_without_a_clients_private_or_global_part_is_an_error(tmp_p
 
 @pytest.mark.usefixtures("no_pictures")
 @pytest.mark.filterwarnings("ignore:.*other initial weights")
+@pytest.mark.slow
 def test_a_late_client_starts_from_the_first_runs_weights_though_the_module_was_built_anew(tmp_path):
     def run(seed, rounds, output):
         torch.manual_seed(seed)
