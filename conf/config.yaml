@@ -59,7 +59,7 @@ workers: 1
 threads: 1  # for each worker
 accelerator: auto  # auto, cpu, gpu, cuda or mps
 precision: 32-true  # or bf16-mixed, 16-mixed
-deterministic: true  # on CUDA, only repeatable kernels
+deterministic: true  # on CUDA, ask for repeatable kernels
 cache_mb: 512  # client state held in memory
 progress: true
 output: null  # the run folder, or with -m the folder above the runs; null is under runs/

@@ -36,7 +36,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     known = list(choices)
     if value not in known:
-        raise SetupError(f"{name}={value} is unknown.{nearest(str(value), known)} Choices: {', '.join(known)}.")
+        raise SetupError(
+            f"{name}={value} is unknown.{nearest(str(value), known)} Choices: {', '.join(known)}."
+        )
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

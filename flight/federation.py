@@ -9,11 +9,12 @@ from lightning import LightningModule
 
 from flight import planning
 from flight.aggregators import FedAvg
+from flight.arguments import Arguments
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
 from flight.errors import SetupError, check_choice, check_count
 from flight.evaluation.defaults import default_monitors
 from flight.execution.hardware import Hardware
-from flight.fitting import Fitting, Parts
+from flight.fitting import Fitting
 from flight.result import Result
 from flight.samplers import Uniform
 from flight.tracking.accounts import Accounts
@@ -46,10 +47,11 @@ class Federation:
         threads: CPU threads for each worker. Results depend on it, but not on `workers`.
         accelerator: "auto" (CUDA if there is any, else the CPU), "cpu", "gpu", "cuda" or "mps".
         precision: "32-true", "bf16-mixed" or "16-mixed".
-        deterministic: On CUDA, use only repeatable kernels. Without it a GPU run is faster, but not repeatable.
+        deterministic: On CUDA, ask for repeatable kernels, which are slower. torch warns where it has none.
         cache_mb: Client state held in memory; the rest lies on disk.
         progress: Show a progress bar or, without a terminal, a line for each round.
-        config: Settings to record and to compare on resuming, in place of those read from the objects.
+        config: Further settings that define the experiment, such as how you partitioned the data. They are
+            recorded, compared on resuming, and used by `compare`.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class Federation:
             if sets is not None
         }
         monitors = default_monitors(model, data, scored, callbacks)
-        self._parts = Parts(
+        self._given = Arguments(
             model=model,
             data=data,
             scored=scored,
@@ -136,13 +138,13 @@ class Federation:
             hardware=Hardware(accelerator, threads, deterministic),
             precision=precision,
             cache_bytes=cache_mb * 2**20,
-            config=config,
+            config=config or {},
         )
 
     def fit(self, rounds: int) -> Result:
         """Train until `rounds` rounds are done in all, counting those that `output` holds already."""
         check_count("rounds", rounds, least=0)
-        return Fitting(self._parts, int(rounds)).complete()
+        return Fitting(self._given, int(rounds)).complete()
 
 
 def _checked(name: str, value: Any, kind: type) -> Any:

@@ -2,23 +2,18 @@
 
 import errno
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from lightning import LightningModule
 
 from flight import planning
-from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Plan, Run, Sampler
+from flight.arguments import Arguments
+from flight.core import Callback, Plan, Run
 from flight.core.codec import copy_to
-from flight.core.describe import describe
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
-from flight.evaluation import EarlyStopping
 from flight.execution import signals
-from flight.execution.hardware import Hardware, choose_precision
+from flight.execution.hardware import choose_precision
 from flight.execution.launch import joined
 from flight.execution.lean_loop import check_lean
 from flight.execution.links import SERVER, Links
@@ -26,6 +21,7 @@ from flight.execution.pools import ManyProcesses, OneProcess
 from flight.execution.serve import receive, serve
 from flight.execution.spawn import spawned
 from flight.execution.worker import Brief, Worker
+from flight.provenance import Provenance
 from flight.ranks import find_ranks
 from flight.result import Result
 from flight.rounds import RoundLoop
@@ -33,56 +29,33 @@ from flight.settings import differences
 from flight.storage.archive import Archive
 from flight.storage.disk import check_disk
 from flight.storage.folder import claimed
-from flight.storage.identity import describe_module, identity
-
-
-@dataclass
-class Parts:
-    """A Federation's checked arguments. `callbacks` holds all of them, the sampler and the aggregator first."""
-
-    model: LightningModule | planning.Factory
-    data: list[Any]
-    scored: dict[str, list[Any]]
-    aggregator: Aggregator
-    sampler: Sampler
-    rules: list[ClientRule]
-    callbacks: list[Callback]
-    clients_per_round: int
-    local: LocalTraining
-    evaluate_every: int
-    non_finite: str
-    seed: int
-    output: Path | None
-    workers: int
-    hardware: Hardware
-    precision: str | int
-    cache_bytes: int
-    config: Mapping[str, Any] | None
-    fresh_states: list[dict[str, Any]] = field(default_factory=list)  # so that a second `fit` starts clean
 
 
 class Fitting:
-    def __init__(self, parts: Parts, rounds: int) -> None:
-        self.parts, self.rounds, self.ranks = parts, rounds, find_ranks()
-        if self.ranks.size > 1 and parts.workers not in (1, self.ranks.size):
+    def __init__(self, given: Arguments, rounds: int) -> None:
+        self.given, self.rounds, self.ranks = given, rounds, find_ranks()
+        if self.ranks.size > 1 and given.workers not in (1, self.ranks.size):
             raise SetupError(
-                f"workers={parts.workers}, but {self.ranks.launcher} started {self.ranks.size}. Leave workers unset."
+                f"workers={given.workers}, but {self.ranks.launcher} started {self.ranks.size}. Leave workers unset."
             )
-        self.device = parts.hardware.device(self.ranks.local_rank)
-        self.precision = choose_precision(parts.precision, self.device)
-        self.rules = [*parts.rules, *(rule for callback in parts.callbacks for rule in callback.rules())]
-        self.modules = planning.Modules(parts.model, parts.seed, self.rules)
+        self.device = given.hardware.device(self.ranks.local_rank)
+        self.precision = choose_precision(given.precision, self.device)
+        self.rules = [*given.rules, *(rule for callback in given.callbacks for rule in callback.rules())]
+        self.modules = planning.Modules(given.model, given.seed, self.rules)
+        self.provenance = Provenance(given, self.modules, self.device, self.precision, rounds)
 
     def complete(self) -> Result:
-        with signals.handled(), self.parts.hardware.applied(self.device), joined(self.ranks) as links:
+        with signals.handled(), self.given.hardware.applied(self.device), joined(self.ranks) as links:
             if links is not None and links.rank != SERVER:
                 return self._follow(links)
             with ExitStack() as stack:
-                return self._lead(links, stack)
+                result = self._lead(links, stack)
+            signals.check()  # one that came during the last save must still end a sweep
+            return result
 
-    def prepare(self, schedule_rounds: int | None = None, archive: Archive | None = None) -> Run:
+    def prepare(self, schedule_rounds: int | None = None, folder: Path | None = None) -> Run:
         """The run before round 0, once every part has agreed to it."""
-        parts, local, model = self.parts, self.parts.local, self.modules(0)
+        given, local, model = self.given, self.given.local, self.modules(0)
         length = schedule_rounds or local.schedule_rounds or max(self.rounds, 1)
         if local.schedule_ends and self.rounds > length:
             raise SetupError(
@@ -90,19 +63,20 @@ class Fitting:
                 "learning rate is zero. Lower the first or raise the second."
             )
         plan = Plan(
-            seed=parts.seed,
+            seed=given.seed,
             rounds=self.rounds,
             schedule_rounds=length,
-            data=parts.data,
-            sizes=[len(data) for data in parts.data],
-            clients_per_round=parts.clients_per_round,
+            data=given.data,
+            sizes=[len(data) for data in given.data],
+            clients_per_round=given.clients_per_round,
+            evaluate_every=given.evaluate_every,
             local=local,
             precision=self.precision,
             new_model=self.modules,
             model=model,
             same_model=self.modules.same,
             initial=planning.initial_weights(model, local),
-            aggregator=parts.aggregator,
+            aggregator=given.aggregator,
             rules=self.rules,
         )
         planning.check_sizes(plan.sizes, model, local)
@@ -111,44 +85,45 @@ class Fitting:
         if local.loop == "lean":
             check_lean(model, self.precision)
         self.worker = Worker(Brief.of(plan), self.device)
-        store = ClientStore(archive and archive.checkpoints.clients, parts.cache_bytes)
+        store = ClientStore(None, given.cache_bytes)  # until the run begins, nothing may touch its folder
         run = Run(plan, self.device, plan.initial.to(self.device), store, OneProcess(self.worker))
-        run.folder, run.config = archive and archive.folder, self._config(length)
+        run.folder, run.config = folder, self.provenance.config(length)
         for rule in self.rules:
             rule.setup(plan)
-        for callback in parts.callbacks:
+        for callback in given.callbacks:
             callback.setup(run)
-        for callback, state in zip(parts.callbacks, parts.fresh_states, strict=False):
+        for callback, state in zip(given.callbacks, given.fresh_states, strict=False):
             if state:
                 callback.load_state_dict(copy_to(state, self.device))
-        parts.fresh_states = [copy_to(callback.state_dict(), "cpu") for callback in parts.callbacks]
+        given.fresh_states = [copy_to(callback.state_dict(), "cpu") for callback in given.callbacks]
         return run
 
     def _lead(self, links: Links | None, stack: ExitStack) -> Result:
-        parts, archive = self.parts, None
-        if parts.output is not None:
-            stack.enter_context(claimed(parts.output))
-            archive = Archive(parts.output, self._identity(), self._environment())
+        given, archive = self.given, None
+        if given.output is not None:
+            stack.enter_context(claimed(given.output))
+            archive = Archive(given.output, self.provenance.identity, self.provenance.environment())
             if (initial := archive.initial()) is not None and self.modules.start_from(initial):
                 warnings.warn(
-                    f"{parts.output} began from other initial weights than this module's, and keeps those. "
+                    f"{given.output} began from other initial weights than this module's, and keeps those. "
                     "To start from these, name another `output`.",
                     stacklevel=4,
                 )
-        run = self.prepare(archive and archive.schedule_rounds(parts.local, self.rounds), archive)
+        frozen = archive.schedule_rounds(given.local, self.rounds) if archive else None
+        run = self.prepare(frozen, given.output)
         if archive is not None:
-            archive.restore(run, parts.callbacks)
+            archive.restore(run, given.callbacks)
             if archive.is_finished(run):
                 run.status = "finished"
                 return Result(run)
-        check_disk(run.plan, parts.callbacks, parts.output, parts.cache_bytes)
+        check_disk(run.plan, given.callbacks, given.output, given.cache_bytes)
         with self._recorded(run, archive), ExitStack() as workers:
             if links is not None:
                 start = {"length": run.plan.schedule_rounds, "initial": self.modules.tensors()}
                 for peer in links.peers:
-                    links.send(peer, {**start, "identity": {**self._identity(), **self._environment()}})
-            elif parts.workers > 1 and not run.done:
-                links = workers.enter_context(spawned(self.worker.brief, parts.hardware, parts.workers))
+                    links.send(peer, {**start, "agreed": self.provenance.agreed()})
+            elif given.workers > 1 and not run.done:
+                links = workers.enter_context(spawned(self.worker.brief, given.hardware, given.workers))
             if links is not None:
                 run.pool = ManyProcesses(self.worker, links)
             self._play(run, archive)
@@ -157,31 +132,31 @@ class Fitting:
     def _follow(self, links: Links) -> Result:
         start = receive(links)
         if start is not None:
-            if changes := differences(start["identity"], {**self._identity(), **self._environment()}):
+            if changes := differences(start["agreed"], self.provenance.agreed()):
                 raise SetupError(
                     f"Rank {links.rank} differs from rank 0 ({'; '.join(changes)}). Start all alike."
                 )
             self.modules.start_from(start["initial"])
-        run = self.prepare(start and start["length"])
+        run = self.prepare(start["length"] if start else None)
         if start is not None:
             serve(links, self.worker)
         return Result(run, is_server=False)
 
     def _play(self, run: Run, archive: Archive | None) -> None:
-        parts = self.parts
-        expected = parts.non_finite == "auto" and any(callback.expects_faults for callback in parts.callbacks)
-        exclude = expected or parts.non_finite == "exclude"
-        loop = RoundLoop(run, parts.sampler, parts.callbacks, parts.evaluate_every, exclude)
+        given = self.given
+        expected = given.non_finite == "auto" and any(callback.expects_faults for callback in given.callbacks)
+        exclude = expected or given.non_finite == "exclude"
+        loop = RoundLoop(run, given.sampler, given.callbacks, exclude)
         while not run.done:
             signals.check()
             row = loop.play()
             with signals.deferred():
                 if archive is not None:
-                    archive.save_round(run, parts.callbacks, row)
+                    archive.save_round(run, given.callbacks, row)
                 run.rows.append(row)
                 if archive is not None:
                     archive.save_summary(run)
-                for callback in parts.callbacks:
+                for callback in given.callbacks:
                     callback.on_row(row, run)
         if archive is not None:
             archive.save_models(run)
@@ -195,7 +170,7 @@ class Fitting:
             with _full_disk(run):
                 if archive is not None:
                     archive.begin(run, self.modules.tensors())
-                for callback in self.parts.callbacks:
+                for callback in self.given.callbacks:
                     started.append(callback)
                     callback.on_fit_start(run)
                 yield
@@ -214,41 +189,6 @@ class Fitting:
                 finally:
                     if archive is not None:
                         archive.save_summary(run, problem)
-
-    def _config(self, schedule_rounds: int | None = None) -> dict[str, Any]:
-        parts = self.parts
-        config = describe(self._described() if parts.config is None else parts.config)
-        if parts.local.schedule_ends and isinstance(config.get("local"), dict):
-            config["local"]["schedule_rounds"] = None if schedule_rounds == self.rounds else schedule_rounds
-        return {**config, "rounds": self.rounds, "seed": parts.seed}
-
-    def _described(self) -> dict[str, Any]:
-        parts = self.parts
-        deciding = [callback for callback in parts.callbacks[2:] if callback.affects_results]
-        stops_early = any(isinstance(callback, EarlyStopping) for callback in deciding)
-        return {
-            "model": describe_module(self.modules(0)),
-            "aggregator": parts.aggregator,
-            "sampler": parts.sampler,
-            "rules": {str(index): rule for index, rule in enumerate(parts.rules)},
-            "callbacks": {str(index): callback for index, callback in enumerate(deciding)},
-            "clients": len(parts.data),
-            "clients_per_round": parts.clients_per_round,
-            "local": parts.local,
-            "precision": self.precision,
-            "non_finite": parts.non_finite,
-            "evaluate_every": parts.evaluate_every,
-            "early_stopping_every": parts.evaluate_every if stops_early else None,
-            "workers": parts.workers,
-            **vars(parts.hardware),
-        }
-
-    def _identity(self) -> dict[str, Any]:
-        return identity(self._config(), self.parts.data, self.parts.scored)
-
-    def _environment(self) -> dict[str, Any]:
-        hardware = self.parts.hardware
-        return {"device": self.device.type, "threads": hardware.threads, "compiled": self.parts.local.compile}
 
 
 @contextmanager

@@ -37,7 +37,8 @@ class Modules:
 
     def __call__(self, client: int) -> LightningModule:
         if self._factory is None:
-            return deepcopy(self._template)  # type: ignore[arg-type]
+            assert self._template is not None
+            return deepcopy(self._template)
         with seeding.seeded(self._seed):  # one seed for all, so that layers in common start equal
             return self._own(self._factory(client))
 
@@ -95,7 +96,7 @@ def check_datasets(name: str, datasets: Any, count: int | None = None) -> list[A
 
 
 def check_dataset(name: str, data: Any) -> Any:
-    indexed = hasattr(data, "__getitem__") or hasattr(data, "batch")
+    indexed = hasattr(data, "__getitem__") or hasattr(data, "get_batch")
     if isinstance(data, DataLoader | IterableDataset) or not indexed or not hasattr(data, "__len__"):
         raise SetupError(
             f"{name} is a {type(data).__name__}: give a data set with a length and indices. flight does the batching."

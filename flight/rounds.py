@@ -17,7 +17,6 @@ class RoundLoop:
     run: Run
     sampler: Sampler
     callbacks: Sequence[Callback]
-    evaluate_every: int
     exclude_non_finite: bool
 
     def play(self) -> dict[str, Any]:
@@ -27,7 +26,7 @@ class RoundLoop:
         run.store.round = round.number
         if round.number:
             self._train(round)
-        due = round.number % self.evaluate_every == 0 or round.number == run.plan.rounds
+        due = round.number % run.plan.evaluate_every == 0 or round.number == run.plan.rounds
         if due:
             self._evaluate(round)
         if round.number:

@@ -44,8 +44,8 @@ def test_a_straight_a_resumed_and_a_two_worker_run_are_identical(name, tmp_path,
     build = builder(name)
     build(tmp_path / "straight").fit(6)
     crashing = build(tmp_path / "resumed")
-    crashing._parts.callbacks.append(CrashAt(4))
-    crashing._parts.cache_bytes = 0  # so that the unfinished round has written client state
+    crashing._given.callbacks.append(CrashAt(4))
+    crashing._given.cache_bytes = 0  # so that the unfinished round has written client state
     with pytest.raises(CrashError):
         crashing.fit(6)
     build(tmp_path / "resumed").fit(6)

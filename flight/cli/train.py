@@ -49,11 +49,17 @@ def run(args: argparse.Namespace) -> int:
     if args.cell is not None and not 0 <= args.cell < len(grid):
         raise SetupError(f"--cell {args.cell}, but this sweep has cells 0 to {len(grid) - 1}.")
     swept = [key for key in grid[0] if any(cell[key] != grid[0][key] for cell in grid)]
-    cells = {}
+    cells: dict[str, tuple[dict[str, Any], Path]] = {}
     for index in range(len(grid)) if args.cell is None else [args.cell]:  # all are checked before any trains
         settings = load_settings(grid[index], catalogue)
         label = " ".join([f"cell {index}", *(f"{key}={grid[index][key]}" for key in swept)])
-        cells[label] = (settings, run_folder(settings, args.multirun))
+        folder = run_folder(settings, args.multirun)
+        if twin := next((other for other, (_, taken) in cells.items() if taken == folder), None):
+            raise SetupError(
+                f"{twin} and {label} are the same experiment, so they would share one folder. "
+                "Sweep only settings that affect results, and give each of the others its own `output`."
+            )
+        cells[label] = (settings, folder)
     if args.show or args.list:
         for label, (settings, folder) in cells.items():
             print(f"{label}  {folder}" if args.list else _shown(settings, catalogue.files))

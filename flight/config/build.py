@@ -51,7 +51,7 @@ def build_federation(settings: Settings, clients: Clients, folder: Path | None) 
         aggregator = build_atc(settings, clients, local)
     else:
         aggregator = parts.instantiate(settings, "aggregator")
-    return Federation(
+    federation = Federation(
         clients.model,
         clients.train,
         aggregator=aggregator,
@@ -63,9 +63,10 @@ def build_federation(settings: Settings, clients: Clients, folder: Path | None) 
         client_test_data=clients.client_test,
         validation_data=clients.validation,
         output=folder,
-        config=settings,
         **{key: settings[key] for key in _PASSED_ON},
     )
+    federation._given.settings = settings
+    return federation
 
 
 def _rules(settings: Settings) -> list[ClientRule]:

@@ -17,6 +17,11 @@ Task = tuple[ImageSet, ImageSet]  # labelled and tested
 
 def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> ImageData:
     """The plan's images, in the form that the backbone takes. A run's own must be as they were."""
+    if plan.data["name"] in ("mixed", "text"):
+        raise SetupError(
+            f"data={plan.data['name']} has no one labelled set; its clients' own scores are in metrics.jsonl. "
+            "To score image backbones, name one set, as in data=cifar10."
+        )
     known = inspect.signature(load_images).parameters.keys() - {"seed"}
     if unknown := sorted(plan.data.keys() - known):
         raise SetupError(f"data.{unknown[0]} is not a setting.{nearest(unknown[0], known)}")

@@ -21,8 +21,8 @@ from flight.storage.disk import bytes_needed
 def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:
     clients = build_clients(settings)
     yield from clients.report
-    parts = build_federation(settings, clients, None)._parts
-    run = Fitting(parts, settings["rounds"]).prepare()
+    given = build_federation(settings, clients, None)._given
+    run = Fitting(given, settings["rounds"]).prepare()
     plan = run.plan
     yield f"\n{_table(plan, clients.partition)}\n"
 
@@ -31,7 +31,7 @@ def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:
     traffic = 2 * plan.clients_per_round * sent.nbytes
     yield f"Model: {type(plan.model).__name__} with {count:,} parameters, of which {len(sent.flat):,} are sent."
     yield f"Traffic: about {_size(traffic)} a round, both ways, and {_size(traffic * plan.rounds)} in all."
-    yield f"Disk: up to about {_size(bytes_needed(plan, parts.callbacks))} for checkpoints and final weights."
+    yield f"Disk: up to about {_size(bytes_needed(plan, given.callbacks))} for checkpoints and final weights."
 
     figures = {}
     if clients.partition is not None:

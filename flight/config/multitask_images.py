@@ -137,7 +137,7 @@ def _clients(task: str, data: ImageData, dealt: Partition, pooled: bool) -> list
 
 def _renumbered(images: ImageSet, labels: torch.Tensor) -> ImageSet:
     """The same pixels, with each label replaced by its place among the sorted `labels`."""
-    return ImageSet(images._pixels, torch.searchsorted(labels, images.labels), images.rows)
+    return images.relabelled(torch.searchsorted(labels, images.labels))
 
 
 def _model(settings: Settings, images: Any, heads: Sequence[Any], client: int) -> LightningModule:

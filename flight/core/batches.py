@@ -17,16 +17,14 @@ _SAMPLED = 32  # items of an opaque data set that enter its fingerprint
 
 
 def fetcher(data: Any) -> Fetch:
-    """A function from a vector of indices to a batch. A data set may supply it as its `batch` method."""
-    if callable(getattr(data, "batch", None)):
-        return data.batch
+    """A function from a vector of indices to a batch. A data set may supply it as its `get_batch` method."""
+    if callable(getattr(data, "get_batch", None)):
+        return data.get_batch
     if type(data) is TensorDataset:
         return lambda rows: [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
     if type(data) is Subset:
-        inner, kept = (
-            fetcher(data.dataset),
-            torch.as_tensor(data.indices, dtype=torch.long) % len(data.dataset),
-        )
+        whole: Any = data.dataset
+        inner, kept = fetcher(whole), torch.as_tensor(data.indices, dtype=torch.long) % len(whole)
         return lambda rows: inner(kept[rows.cpu()])
     if callable(getattr(data, "__getitems__", None)) and not isinstance(data, Subset):
         return lambda rows: default_collate(data.__getitems__(rows.tolist()))
@@ -51,7 +49,9 @@ def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, 
 def place(data: Any, device: torch.device) -> Any:
     """The data set on the device, if it knows how to get there."""
     return (
-        data.to(device) if device.type != "cpu" and hasattr(data, "batch") and hasattr(data, "to") else data
+        data.to(device)
+        if device.type != "cpu" and hasattr(data, "get_batch") and hasattr(data, "to")
+        else data
     )
 
 
@@ -59,6 +59,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     return apply_to_collection(batch, Tensor, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def transferred(model: Any, batch: Any, device: torch.device) -> Any:
+    """A batch after a LightningModule's three transfer hooks, in which it may well normalise its inputs."""
+    if not hasattr(model, "transfer_batch_to_device"):
+        return batch
+    batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), device, 0)
+    return model.on_after_batch_transfer(batch, 0)
 
 
 def in_order(

@@ -40,6 +40,7 @@ class Plan:
     data: Sequence[Any]
     sizes: list[int]
     clients_per_round: int
+    evaluate_every: int
     local: LocalTraining
     precision: str
     new_model: Callable[[int], "LightningModule"]
@@ -105,4 +106,5 @@ class Run:
         with torch.no_grad():
             for name, value in {**own, **self.plan.aggregator.evaluated_weights(client, self)}.items():
                 tensors[name].copy_(value)
-        return model.eval()
+        model.eval()  # a module's own `train` often returns nothing
+        return model

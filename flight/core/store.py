@@ -55,6 +55,20 @@ class ClientStore:
         self._unwritten[key] = self.round
         self._remember(key, copy_to(value, "cpu") if copy else value)
 
+    def move_to(self, folder: Path) -> None:
+        """Give a temporary store a lasting folder."""
+        for key, (round, _) in self.files.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.path(key, round), folder)
+        self._folder, self._temporary = folder, False
+
+    def reset(self, folder: Path, files: dict[str, tuple[int, int]]) -> None:
+        """Forget everything, and hold a checkpoint's files instead."""
+        self._cache.clear()
+        self._unwritten.clear()
+        self._unsynced.clear()
+        self._folder, self._temporary, self._held, self.files = folder, False, 0, dict(files)
+
     def flush(self) -> None:
         """Put every change safely on disk."""
         for key in list(self._unwritten):

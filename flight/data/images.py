@@ -27,7 +27,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     one entry for each chosen image. A memory-mapped set is pickled by its path.
     """
 
-    gives_tensors = True  # so a long `batch` can be cut into shorter ones
+    gives_tensors = True  # so a long `get_batch` can be cut into shorter ones
 
     def __init__(
         self,
@@ -82,10 +82,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     @property
     def device(self) -> torch.device:
-        """Where `batch` puts its result. `labels` and single items are always on the CPU."""
+        """Where `get_batch` puts its result. `labels` and single items are always on the CPU."""
         return self._placed[0].device
 
-    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+    def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh float32 images (batch, channels, height, width) in [0, 1], and their int64 labels."""
         pixels, rows, labels = self._placed
         if not (indices.is_cpu and rows.is_cpu):
@@ -98,6 +98,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         chosen = _integers(indices, "Indices")
         part = ImageSet(self._pixels, self.labels[chosen], self._rows[chosen])
         return part.to(self.device)
+
+    def relabelled(self, labels: Integers) -> "ImageSet":
+        """The same images with other labels, without a copy of their pixels."""
+        return ImageSet(self._pixels, labels, self._rows).to(self.device)
 
     def to(self, device: torch.device | str) -> "ImageSet":
         """This set with its pixels on `device`, or on the CPU if they would crowd it.
@@ -121,7 +125,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return digest.hexdigest()
 
     def statistics(self) -> tuple[list[float], list[float]]:
-        """Mean and standard deviation of each channel, on the scale of `batch`.
+        """Mean and standard deviation of each channel, on the scale of `get_batch`.
 
         Sums are whole numbers, so neither order nor threads change them. A constant channel has
         deviation 0.

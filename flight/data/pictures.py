@@ -64,7 +64,7 @@ def pairs_figure(images: ImageSet, augment: Augment, seed: int, count: int = 10)
     if not len(images):
         raise SetupError("There are no images to show.")
     chosen = rng(seed, "pairs picture").choice(len(images), min(count, len(images)), replace=False)
-    originals = images.batch(torch.from_numpy(chosen))[0].cpu()
+    originals = images.get_batch(torch.from_numpy(chosen))[0].cpu()
     with seeded(derive(seed, "pairs picture")):
         rows = {"image": originals, "view 1": augment(originals), "view 2": augment(originals)}
     figure = Figure(figsize=(0.4 + 1.1 * len(chosen), 3.4), dpi=150, layout="constrained")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flight.core import Callback, ClientRule, Round, Run, Visit
-from flight.core.batches import fetcher, inputs_and_labels, to_device
+from flight.core.batches import fetcher, inputs_and_labels, transferred
 from flight.errors import check_count
 from flight.evaluation.features import BATCH, check_encodes, effective_rank, spread
 
@@ -68,7 +68,7 @@ class _Probe(ClientRule):
         for data in self.datasets:
             count = min(len(data), self.each)
             for rows in (torch.arange(count) * len(data) // count).split(BATCH):
-                inputs, _ = inputs_and_labels(to_device(fetcher(data)(rows), visit.device))
+                inputs, _ = inputs_and_labels(transferred(model, fetcher(data)(rows), visit.device))
                 parts.append(model.encode(inputs[0] if isinstance(inputs, list | tuple) else inputs))
         outputs = {"features": torch.cat(parts)}
         if callable(getattr(model, "project", None)):

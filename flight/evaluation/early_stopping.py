@@ -42,6 +42,8 @@ class EarlyStopping(Callback):
         ]
         bar, waited = None, 0
         for row in rows:
+            if row["round"] % round.run.plan.evaluate_every:
+                continue  # evaluated only for being last, and the run may since have been extended
             value = row[self.monitor]
             if value is not None and (bar is None or self._sign * (value - bar) > self.min_delta):
                 bar, waited = value, 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flight.core.batches import in_order, inputs_and_labels, place
+from flight.core.batches import in_order, inputs_and_labels, place, transferred
 from flight.errors import SetupError
 
 BATCH = 256
@@ -33,7 +33,7 @@ def extract(
     """Features and labels of the rows from `start` to `stop`. The caller sets evaluation mode and no_grad."""
     features, labels = [], []
     for batch, _ in in_order(place(data, device), BATCH, device, start, stop):
-        inputs, label = inputs_and_labels(batch)
+        inputs, label = inputs_and_labels(transferred(model, batch, device))
         encoded = model.encode(inputs)
         features.append((model.project(encoded) if layer == "projector" else encoded).flatten(1))
         if label is not None:

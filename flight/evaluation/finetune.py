@@ -48,7 +48,7 @@ def finetune(
         for _ in range(epochs):
             for rows in torch.randperm(len(labelled)).split(batch_size):
                 if len(rows) > 1:  # BatchNorm cannot train on one image
-                    images, labels = to_device(labelled.batch(rows), device)
+                    images, labels = to_device(labelled.get_batch(rows), device)
                     optimizer.zero_grad()
                     F.cross_entropy(model(images), labels).backward()
                     optimizer.step()

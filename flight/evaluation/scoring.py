@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import multiclass_stat_scores
 
 from flight.core import Visit
-from flight.core.batches import in_order, inputs_and_labels, place
+from flight.core.batches import in_order, inputs_and_labels, place, transferred
 from flight.core.recorder import Recorder
 from flight.core.rule import overrides
 from flight.errors import SetupError
@@ -27,13 +27,14 @@ def check_scorable(model: LightningModule, prefix: str) -> None:
 
 
 def score(model: Any, data: Any, prefix: str, visit: Visit) -> dict[str, float]:
-    """What the module's own step logs, with `top1` and `loss` from `forward` if that step gives no `top1`.
+    """What the module's own step logs, or else `top1` and `loss` from the logits of `forward`.
 
+    Beside a step, `forward` may mean anything, so it is used only if the module declares `classes`.
     An encoder that has neither is scored by kNN, with the client's training data as the bank.
     """
     data, stage = place(data, visit.device), _stage(model, prefix)
     scores = _by_step(model, data, prefix, stage, visit) if stage else {}
-    if f"{prefix}/top1" not in scores and _classifies(model):
+    if f"{prefix}/top1" not in scores and _classifies(model) and (not stage or hasattr(model, "classes")):
         scores = {**_by_logits(model, data, prefix, visit.device), **scores}
     if not scores and not stage and not _classifies(model):
         (queries, truth), (bank, labels) = (extract(model, part, visit.device) for part in (data, visit.data))
@@ -68,7 +69,7 @@ def _by_step(model: Any, data: Any, prefix: str, stage: str, visit: Visit) -> di
     getattr(model, f"on_{stage}_epoch_start")()
     for index, (batch, size) in enumerate(in_order(data, max(visit.local.batch_size, 32), visit.device)):
         recorder.batch_size = size
-        getattr(model, f"{stage}_step")(batch, index)
+        getattr(model, f"{stage}_step")(transferred(model, batch, visit.device), index)
     getattr(model, f"on_{stage}_epoch_end")()
     recorder.end_epoch()
     return recorder.results()
@@ -78,7 +79,7 @@ def _by_logits(model: Any, data: Any, prefix: str, device: torch.device) -> dict
     """Nothing, if the module turns out not to be a classifier of these data."""
     losses, predicted, truth = [], [], []
     for batch, _ in in_order(data, BATCH, device):
-        inputs, labels = inputs_and_labels(batch)
+        inputs, labels = inputs_and_labels(transferred(model, batch, device))
         if isinstance(inputs, Mapping) or labels is None or labels.ndim != 1 or labels.is_floating_point():
             return {}
         logits = model(inputs)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -60,6 +61,21 @@ class Hardware:
                 cudnn.benchmark, cudnn.deterministic = kernels
             if strict:
                 torch.use_deterministic_algorithms(False)
+
+
+def numerics() -> dict[str, Any]:
+    """The settings of torch that a user's script may have changed, and that every worker must share."""
+    return {
+        "matmul_precision": torch.get_float32_matmul_precision(),
+        "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+    }
+
+
+def set_numerics(settings: dict[str, Any]) -> None:
+    torch.set_float32_matmul_precision(settings["matmul_precision"])
+    torch.backends.cudnn.allow_tf32 = settings["cudnn_tf32"]
+    torch.set_default_dtype(getattr(torch, settings["default_dtype"]))
 
 
 def choose_precision(precision: str | int, device: torch.device) -> str:

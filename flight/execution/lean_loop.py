@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from lightning import LightningModule
@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from flight.core.batches import transferred
 from flight.errors import SetupError
+from flight.execution.stand_in import StandIn, refuse_lean
 from flight.execution.training import Training
 
 TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -32,19 +34,27 @@ _WATCHED = frozenset(TRANSFERS + LACKING)
 
 def check_lean(model: LightningModule, precision: str) -> None:
     if lacking := [hook for hook in LACKING if hook in _own_hooks(model)]:
-        _refuse(model, f"its own {', '.join(lacking)}")
+        refuse_lean(model, f"its own {', '.join(lacking)}")
     if not model.automatic_optimization:
-        _refuse(model, "manual optimisation")
+        refuse_lean(model, "manual optimisation")
     if precision == "16-mixed":
-        _refuse(model, "the loss scaling of precision=16-mixed (bf16-mixed needs none)")
+        refuse_lean(model, "the loss scaling of precision=16-mixed (bf16-mixed needs none)")
 
 
 def train_lean(training: Training, precision: str) -> None:
     model: Any = training.model
     check_lean(model, precision)
     recorder = training.visit.recorder
-    trainer = _Trainer(training)
-    vars(model).update(_trainer=trainer, log=recorder.log)
+    trainer = StandIn(
+        model,
+        training=True,
+        max_epochs=training.epochs or -1,
+        max_steps=training.local.steps or -1,
+        estimated_stepping_batches=training.total_steps,
+        num_training_batches=len(training),
+        accumulate_grad_batches=training.local.accumulate,
+    )
+    vars(model)["log"] = recorder.log
     optimizer, schedulers = _optimizer_and_schedulers(model)
     trainer.optimizers = [optimizer]
     training.start([optimizer], [config["scheduler"] for config in schedulers])
@@ -60,24 +70,24 @@ def train_lean(training: Training, precision: str) -> None:
     model.on_fit_end()
 
 
-def _epoch(training: Training, trainer: "_Trainer", schedulers: list[Any], precision: str) -> None:
+def _epoch(training: Training, trainer: StandIn, schedulers: list[Any], precision: str) -> None:
     """The order is that of Lightning's automatic optimisation."""
     model: Any = training.model
     (optimizer,), device = trainer.optimizers, training.visit.device
     accumulate, clip_norm = training.local.accumulate, training.local.clip_norm
-    autocast = torch.autocast(device.type, torch.bfloat16) if precision == "bf16-mixed" else nullcontext()
+    # Lightning turns off the cache of cast weights, which changes the rounding where a layer is used twice.
+    mixed = precision == "bf16-mixed"
+    autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
+    batches, takes_index = len(training), _takes_index(model.__class__)
     transfers = device.type != "cpu" or not _own_hooks(model).isdisjoint(TRANSFERS)
     for index, batch in enumerate(training):
-        trainer.is_last_batch = index + 1 == trainer.num_training_batches
+        trainer.is_last_batch = index + 1 == batches
         if transfers:
-            batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), device, 0)
-            batch = model.on_after_batch_transfer(batch, 0)
+            batch = transferred(model, batch, device)
         if model.on_train_batch_start(batch, index) == -1:
-            _refuse(model, "on_train_batch_start to end an epoch")
+            refuse_lean(model, "on_train_batch_start to end an epoch")
         with autocast:
-            returned = (
-                model.training_step(batch, index) if trainer.takes_index else model.training_step(batch)
-            )
+            returned = model.training_step(batch, index) if takes_index else model.training_step(batch)
         outputs = {} if returned is None or isinstance(returned, Tensor) else dict(returned)
         loss = outputs.pop("loss") if outputs else returned
         if index % accumulate == 0:
@@ -116,40 +126,6 @@ def _step(training: Training, optimizer: Optimizer, clip_norm: float | None) -> 
     optimizer.step()
 
 
-class _Trainer:
-    """The facts that modules commonly ask their Trainer for."""
-
-    global_rank = local_rank = node_rank = 0
-    world_size = num_devices = num_nodes = 1
-    is_global_zero = training = True
-    sanity_checking = validating = testing = predicting = False
-    logger = progress_bar_callback = None
-    loggers = ()
-
-    def __init__(self, training: Training) -> None:
-        self.lightning_module = training.model
-        self.global_step = self.current_epoch = 0
-        self.is_last_batch = False
-        self.optimizers: list[Optimizer] = []
-        self.max_epochs, self.max_steps = training.epochs or -1, training.local.steps or -1
-        self.estimated_stepping_batches, self.num_training_batches = training.total_steps, len(training)
-        self.accumulate_grad_batches = training.local.accumulate
-        self.takes_index = _takes_index(type(training.model))
-
-    @property
-    def should_stop(self) -> bool:
-        return False
-
-    @should_stop.setter
-    def should_stop(self, value: bool) -> None:
-        _refuse(self.lightning_module, "trainer.should_stop")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        _refuse(self.lightning_module, f"trainer.{name}")
-
-
 def _optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[dict[str, Any]]]:
     """Read every form in which `configure_optimizers` can give one optimiser."""
     found: Any = model.configure_optimizers()
@@ -166,7 +142,7 @@ def _optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[d
     ):
         found, schedulers = found[0][0], found[1] if isinstance(found[1], list) else [found[1]]
     if not isinstance(found, Optimizer) or isinstance(found, LBFGS):
-        _refuse(model, "configure_optimizers to give something other than one first-order optimiser")
+        refuse_lean(model, "configure_optimizers to give something other than one first-order optimiser")
     configs = [
         {"interval": "epoch", "frequency": 1, **(entry if isinstance(entry, dict) else {"scheduler": entry})}
         for entry in schedulers
@@ -174,14 +150,14 @@ def _optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[d
     for config in configs:
         scheduler = config["scheduler"]
         if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
-            _refuse(model, f"the scheduler {type(scheduler).__name__}")
+            refuse_lean(model, f"the scheduler {type(scheduler).__name__}")
         if config["interval"] not in ("step", "epoch"):
             raise SetupError(f"A scheduler's interval is {config['interval']!r}: use 'step' or 'epoch'.")
     return found, configs
 
 
-def _own_hooks(model: LightningModule) -> frozenset[str]:
-    return _class_hooks(type(model)).union(vars(model).keys() & _WATCHED)
+def _own_hooks(model: Any) -> frozenset[str]:
+    return _class_hooks(model.__class__).union(vars(model).keys() & _WATCHED)
 
 
 @lru_cache(maxsize=64)
@@ -192,9 +168,3 @@ def _class_hooks(kind: type) -> frozenset[str]:
 @lru_cache(maxsize=64)
 def _takes_index(kind: Any) -> bool:
     return is_param_in_hook_signature(kind.training_step, "batch_idx", min_args=2)
-
-
-def _refuse(model: LightningModule, need: str) -> NoReturn:
-    raise SetupError(
-        f"{type(model).__name__} needs {need}, which local.loop=lean lacks. Use local.loop=lightning."
-    )

@@ -18,7 +18,7 @@ from torch import distributed
 
 from flight.errors import FlightError, Interrupted, RunError, SetupError
 from flight.execution import signals
-from flight.execution.hardware import Hardware
+from flight.execution.hardware import Hardware, numerics, set_numerics
 from flight.execution.links import SERVER, Links
 from flight.execution.serve import reporting, serve
 from flight.execution.worker import Brief, Worker
@@ -33,7 +33,7 @@ def spawned(brief: Brief, hardware: Hardware, size: int) -> Iterator[Links]:
     Each gets the module, the data and the rules through a pipe of its own, as `multiprocessing` would pass them.
     """
     try:
-        torch.save((brief, hardware), payload := io.BytesIO(), pickle_module=cloudpickle)
+        torch.save((brief, hardware, numerics()), payload := io.BytesIO(), pickle_module=cloudpickle)
     except Exception as error:
         raise SetupError(
             f"workers={size} must copy the module, the data sets and the rules to other processes, and failed: "
@@ -86,8 +86,9 @@ def _leave_with_parent() -> None:
 def _main(path: str, rank: int, size: int, length: int) -> None:
     payload = sys.stdin.buffer.read(length)
     threading.Thread(target=_leave_with_parent, daemon=True).start()
-    brief, hardware = torch.load(io.BytesIO(payload), weights_only=False)
+    brief, hardware, settings = torch.load(io.BytesIO(payload), weights_only=False)
     del payload
+    set_numerics(settings)
     device = hardware.device(rank)
     store = distributed.FileStore(path, -1)
     store.add("ready", 1)

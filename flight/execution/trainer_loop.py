@@ -83,7 +83,7 @@ class _Hooks(Callback):
     ) -> None:
         self.training.before_step(optimizer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         self.training.after_batch(outputs)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -14,11 +14,12 @@ from flight.core.codec import copy_to, map_tensors, tensors_in
 from flight.core.finite import is_finite, stayed_finite
 from flight.core.messages import Job
 from flight.core.rule import overrides
-from flight.core.visit import EXTRA, PRIVATE
+from flight.core.visit import EXTRA, OPTIMIZER, PRIVATE
 from flight.errors import FlightError, RunError, SetupError
 from flight.execution import signals
 from flight.execution.lean_loop import train_lean
 from flight.execution.live import LiveModel
+from flight.execution.stand_in import StandIn
 from flight.execution.trainer_loop import train_with_trainer
 from flight.execution.training import Training
 
@@ -77,9 +78,7 @@ class Worker:
             seed=brief.seed,
             data=None if job.client is None else place(brief.data[client], device),
             weights=job.weights.to(device),
-            state={
-                key: value if key == PRIVATE else copy_to(value, device) for key, value in job.state.items()
-            },
+            state=_received(job.state, device),
             messages=map_tensors(job.messages, lambda tensor: tensor.to(device)),
             local=brief.local,
             schedule=(job.round - 1, brief.schedule_rounds),
@@ -130,5 +129,14 @@ class Worker:
         )
 
     def _answer(self, live: LiveModel, visit: Visit, rule: int) -> Any:
+        StandIn(live.model, training=False)
+        live.model.eval()
         with torch.no_grad():
-            return copy_to(self.brief.rules[rule].on_query(live.model.eval(), visit), self.device)
+            return copy_to(self.brief.rules[rule].on_query(live.model, visit), self.device)
+
+
+def _received(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """A copy for rules to change. The module takes its private tensors itself, and an optimiser places its own
+    state: a step counter on the GPU would make every step wait."""
+    places = {key: seeding.CPU if key == OPTIMIZER else device for key in state}
+    return {key: value if key == PRIVATE else copy_to(value, places[key]) for key, value in state.items()}

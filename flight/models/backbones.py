@@ -62,7 +62,7 @@ class Backbone(nn.Module):
             self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.net, self.width = _network(name, channels, size, widths)
         self.channels_last = name != "mlp"
-        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.standardize:

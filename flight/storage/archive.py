@@ -62,7 +62,7 @@ class Archive:
         run.rows = files.read_rows(self.folder, saved.round)
         run.weights, run.stop_reason = saved.weights.to(run.device), saved.stop_reason
         run.summary.update(saved.summary)
-        run.store.files = dict(saved.clients)
+        run.store.reset(self.checkpoints.clients, saved.clients)
         for name, callback in _named(callbacks).items():
             if name in saved.callbacks:
                 callback.load_state_dict(map_tensors(saved.callbacks[name], lambda t: t.to(run.device)))
@@ -81,6 +81,8 @@ class Archive:
         files.write_config(self.folder, run.config)
         files.write_rows(self.folder, run.rows)
         self.checkpoints.continue_from(self.saved)
+        if self.saved is None:
+            run.store.move_to(self.checkpoints.clients)
         self._initial = self.checkpoints.save_initial(initial) if self.saved is None else self.saved.initial
         self.saved = None  # its weights need not stay in memory
 

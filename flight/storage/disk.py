@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from flight.core import Callback, Plan
+from flight.core import Callback, ClientRule, Plan
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
 
@@ -15,7 +15,8 @@ def bytes_per_client(plan: Plan, callbacks: Sequence[Callback]) -> int:
     saved = plan.model.state_dict().keys()
     private = sum(t.nbytes for name, t in tensors.items() if name in saved and name not in plan.initial)
     optimizer = 2 * sum(t.nbytes for t in tensors.values() if t.requires_grad) * plan.local.keep_optimizer
-    return private + optimizer + sum(part.state_bytes(plan) for part in (*plan.rules, *callbacks))
+    owners: list[Callback | ClientRule] = [*plan.rules, *callbacks]
+    return private + optimizer + sum(owner.state_bytes(plan) for owner in owners)
 
 
 def bytes_needed(plan: Plan, callbacks: Sequence[Callback]) -> int:

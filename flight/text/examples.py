@@ -87,7 +87,7 @@ class TextSet:
             **self._collate(examples),
         }
 
-    def batch(self, indices: Tensor) -> Batch:
+    def get_batch(self, indices: Tensor) -> Batch:
         return self.collate([self.examples[index] for index in indices.tolist()])
 
     def fingerprint(self) -> str:

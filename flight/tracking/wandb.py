@@ -189,7 +189,7 @@ def _open(folder: Path | None, link: dict[str, Any], **options: Any) -> Any:
     )
     place = {key: link[key] for key in ("id", "project", "entity", "mode")}
     try:
-        resume = "allow" if online else None
+        resume: Any = "allow" if online else None
         session = wandb.init(
             **place, **options, dir=folder, resume=resume, reinit="create_new", settings=settings
         )

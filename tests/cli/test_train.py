@@ -111,6 +111,8 @@ def test_a_sweep_goes_on_past_a_failed_cell_and_skips_finished_ones(tmp_path, ca
     assert "Failed: cell 1 model=simclr seed=1" in err
     assert (out.count("Already finished"), out.count("Finished")) == (1, 1)
     assert flight("train", sweep, "--cell", "4") == 2
+    assert flight("train", "-m threads=1,2") == 2
+    assert "same experiment" in capsys.readouterr().err
 
 
 def test_a_named_folder_refuses_other_settings_and_lists_them(capsys):

@@ -25,7 +25,7 @@ def train(settings):
 
 
 def whole(data):
-    return data.batch(torch.arange(len(data)))
+    return data.get_batch(torch.arange(len(data)))
 
 
 def test_image_clients_have_heads_and_test_images_for_their_own_classes():

@@ -14,7 +14,7 @@ IMAGES = ImageSet(PIXELS, range(10))
 
 def test_batches_and_items_of_nested_subsets_agree():
     part = pickle.loads(pickle.dumps(IMAGES.subset([9, 2, 5, 7]).subset([2, 0])))
-    for images, labels in (part.batch(torch.arange(2)), default_collate([part[0], part[1]])):
+    for images, labels in (part.get_batch(torch.arange(2)), default_collate([part[0], part[1]])):
         assert torch.equal(images, torch.from_numpy(PIXELS[[5, 9]]) / 255)
         assert labels.tolist() == [5, 9]
 
@@ -32,7 +32,7 @@ def test_the_fingerprint_follows_pixels_labels_and_rows():
 
 
 def test_pixels_move_to_a_device_only_if_they_fit(monkeypatch):
-    assert ImageSet(PIXELS).to("meta").subset([1]).batch(torch.tensor([0]))[0].is_meta
+    assert ImageSet(PIXELS).to("meta").subset([1]).get_batch(torch.tensor([0]))[0].is_meta
     monkeypatch.setattr("flight.data.pixels.UNMEASURED_DEVICE_BYTES", 100)
     assert ImageSet(PIXELS).to("meta").device.type == "cpu"
 

@@ -18,7 +18,7 @@ def digits():
     data = load_images("digits")
     with seeded(0), torch.no_grad():
         backbone = Backbone("cnn", channels=1, size=16).eval()
-        batches = (part.batch(torch.arange(len(part))) for part in (data.train, data.test))
+        batches = (part.get_batch(torch.arange(len(part))) for part in (data.train, data.test))
         return [(backbone(images), labels) for images, labels in batches]
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
 from torchmetrics import MeanAbsoluteError
 
 from flight import Callback, ClientRule, SetupError
@@ -56,7 +57,33 @@ def test_a_modules_own_test_step_is_logged():
     errors = [(data.tensors[0][:, 0] - data.tensors[0][:, 1]).abs().mean().item() for data in sets]
     assert [row[f"client/{client}/test/error"] for client in range(3)] == pytest.approx(errors)
     assert row["task/mine/test/error"] == pytest.approx(np.mean(errors))
-    assert row["test/top1"] > 0
+    assert "test/top1" not in row  # beside a step, `forward` need not give logits
+    Own.classes = 3
+    assert federation(Own(), client_test_data=sets).fit(0).metrics["test/top1"][0] > 0
+
+
+def test_scoring_passes_batches_through_the_modules_transfer_hooks():
+    class Hooked(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            modes.add((self.training, self.trainer.training))
+            return [batch[0] - 5, batch[1]]
+
+        def train(self, mode=True):  # as written to freeze layers, with no return
+            super().train(mode)
+
+    def shifted(size, seed):
+        x, y = points(size, seed).tensors
+        return TensorDataset(x + 5, y)
+
+    def scores(model, make):
+        data = {"test_data": make(50, 7), "knn_data": (make(40, 8), make(30, 9))}
+        result = federation(model, make=make, **data).fit(2)
+        assert not result.model.training
+        return result.metrics[["test/loss", "knn/top1", "features/spread"]].to_numpy()
+
+    modes = set()
+    assert scores(Hooked(), shifted) == pytest.approx(scores(Net(), points), abs=1e-4)
+    assert modes == {(True, True), (False, False)}
 
 
 def test_spread_and_rank_of_known_features():
@@ -98,6 +125,15 @@ def test_early_stopping_counts_across_a_restart_and_reports_the_best_beside_the_
     summary = summary_of(tmp_path)
     assert summary["best"] == {"metric": "val/top1", "value": 60.5, "round": 4}
     assert (summary["status"], summary["last"]["val/top1"]) == ("finished", 20)
+
+
+def test_extending_a_run_does_not_use_up_patience(tmp_path):
+    def run(rounds):
+        callbacks = [Scripted([10, 0, 50, *[20] * 8]), EarlyStopping(patience=2)]
+        return federation(callbacks=callbacks, evaluate_every=2, output=tmp_path).fit(rounds)
+
+    run(3)
+    assert run(10).metrics["round"].max() == 6
 
 
 def test_early_stopping_refuses_test_data_and_a_metric_that_is_not_there():

@@ -79,6 +79,7 @@ def test_the_loops_agree_under_each_budget(local):
 
 
 def test_the_loops_agree_in_bf16():
+    agree(encoder_model(), sizes=[8], make=pictures, precision="bf16-mixed")  # which uses each layer twice
     rough = agree(Net(norm=True), precision="bf16-mixed", aggregator=FedProx(mu=0.1))
     exact = federation(Net(norm=True), local={"epochs": 2}, aggregator=FedProx(mu=0.1)).fit(2)
     assert not torch.equal(rough.model.head.weight, exact.model.head.weight)

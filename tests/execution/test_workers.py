@@ -21,6 +21,7 @@ class Measuring(Net):
     def training_step(self, batch, batch_idx):
         self.mean.update(batch[0].mean())
         self.log("metric", self.mean, on_step=False, on_epoch=True)
+        self.log("tf32", float(torch.backends.cudnn.allow_tf32))
         self.log("synced", batch[0].mean(), sync_dist=True)
         return super().training_step(batch, batch_idx)
 
@@ -36,7 +37,11 @@ def workers():
     return [child for child in psutil.Process().children() if "flight.execution.spawn" in child.cmdline()]
 
 
-def test_two_workers_match_one_keep_metrics_apart_and_stay_on_loopback():
+def test_two_workers_match_one_keep_metrics_apart_and_stay_on_loopback(monkeypatch):
+    monkeypatch.setattr(
+        torch.backends.cudnn, "allow_tf32", False
+    )  # a script's setting must reach the workers
+
     def run(count, *callbacks):
         data = {
             "knn_data": (points(2500), points(30, 1)),

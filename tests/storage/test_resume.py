@@ -73,6 +73,7 @@ def test_a_run_cannot_be_extended_past_its_schedule_unless_room_was_left(tmp_pat
         ({"alpha": 0.2}, "aggregator.alpha: was 0.1, now 0.2"),
         ({"model": Net(lr=0.3)}, "model.optimizer.lr: was 0.1, now 0.3"),
         ({"model": Net(dropout=0.5)}, "model.layers"),
+        ({"config": {"note": "x"}}, "note: was None, now 'x'"),
         ({"seed": 1}, "seed: was 0, now 1"),
         ({"local": {"epochs": 2}}, "local.epochs"),
         ({"make": lambda size, seed: points(size, seed + 1)}, "clients' data"),
@@ -94,6 +95,38 @@ def test_a_module_initialised_anew_continues_from_the_first_ones_weights(tmp_pat
     with pytest.warns(UserWarning, match="other initial weights"):
         feddyn(tmp_path, model=model).fit(4)
     assert_same(stored(tmp_path), straight)
+
+
+def test_a_change_to_any_clients_module_is_noticed(tmp_path):
+    federation(lambda client: Net(), output=tmp_path).fit(1)
+    with pytest.raises(SetupError, match="other_clients"):
+        federation(lambda client: Net(lr=0.5 if client == 2 else 0.1), output=tmp_path).fit(2)
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_client_state_put_in_setup_gives_way_to_the_checkpoints(cache_mb, tmp_path):
+    class Count(Callback):
+        def setup(self, run):
+            for client in (0, 1):
+                run.store.put(client, "count", 10 * client)
+
+        def on_round_end(self, round):
+            round.run.store.put(0, "count", round.run.store.get(0, "count") + 1)
+            round.log("counts", [round.run.store.get(client, "count") for client in (0, 1)])
+
+    for rounds in (2, 4):
+        result = federation(callbacks=[Count()], output=tmp_path, cache_mb=cache_mb).fit(rounds)
+    assert result.metrics["counts"][1:].tolist() == [[1, 10], [2, 10], [3, 10], [4, 10]]
+
+
+def test_a_signal_during_the_last_save_is_not_lost(tmp_path):
+    class Late(Callback):
+        def on_fit_end(self, run):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Interrupted):
+        feddyn(tmp_path, callbacks=[Late()]).fit(1)
+    assert summary_of(tmp_path)["status"] == "finished"
 
 
 def test_another_thread_count_is_announced(tmp_path):

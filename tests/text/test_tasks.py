@@ -24,7 +24,7 @@ def seed():
 
 
 def whole(data):
-    return data.batch(torch.arange(len(data)))
+    return data.get_batch(torch.arange(len(data)))
 
 
 def scores(model, tested):
@@ -198,7 +198,7 @@ def test_the_synthetic_set_comes_from_the_assign_models(bert, read):
     models, expected = [assigned.client_model(client) for client in range(3)], torch.zeros(4, 8, 16)
     for model, data in zip(models, train, strict=True):
         for item in range(4):
-            batch = data.batch(torch.tensor([item]))
+            batch = data.get_batch(torch.tensor([item]))
             segments = batch.get("segments", 0 * batch["ids"])[:, :8]
             states = model.seq2seq.encoder(batch["ids"][:, :8], token_type_ids=segments).last_hidden_state[0]
             expected[item, : len(states)] += states.detach() / 3
