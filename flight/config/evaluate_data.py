@@ -10,6 +10,7 @@ import numpy as np
 from flight.analysis.record import Record
 from flight.config.evaluate_plan import EvaluationPlan
 from flight.data import ImageData, ImageSet, labelled_subset, load_images
+from flight.data.images import refuse_doubtful_layout
 from flight.errors import SetupError, nearest
 
 Task = tuple[ImageSet, ImageSet]  # labelled and tested
@@ -27,7 +28,9 @@ def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> Ima
         raise SetupError(f"data.{unknown[0]} is not a setting.{nearest(unknown[0], known)}")
     form = {key: architecture[key] for key in ("size", "channels")} if plan.transfer else {}
     data = load_images(**plan.data, **form, seed=plan.seed)
-    if not plan.transfer and data.fingerprint != run.source:
+    if plan.transfer:
+        refuse_doubtful_layout(data)
+    elif data.fingerprint != run.source:
         raise SetupError(
             f"These are not the images that {run.location} was trained on. Restore them, or give "
             f"data={plan.data['name']} with its settings to score the encoder on other images."

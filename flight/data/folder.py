@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from flight.data.checks import listed, printable
-from flight.data.layouts import Folders, Layout, detect_layout, parse_layout, spelt
-from flight.data.listing import Entry, Listing, composed, split_named
+from flight.data.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
+from flight.data.listing import Entry, Listing, composed, split_named, splits_within
 from flight.data.scan import scan
 from flight.errors import SetupError
 
@@ -39,11 +39,11 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
             f"{printable(found.images[0])}. Name its folder levels from the top, or set {setting}=auto."
         )
 
-    labels = {entry.label for entry in entries if entry.label}
-    if len(labels) > 1 and all(map(split_named, labels)):
-        raise SetupError(
-            f"{setting}={spelt(levels)} would make classes of {listed(sorted(labels))}. Call them split."
-        )
+    sites = {entry.site for entry in entries if entry.site}
+    for kind, names in (("classes", {entry.label for entry in entries if entry.label}), ("sites", sites)):
+        _refuse_splits(names, kind, f"{setting}={spelt(levels)}", detected=declared is None)
+    # A test split that is kept by class alone shows which level holds the classes.
+    settled = declared is not None or not sites or any(entry.label and not entry.site for entry in entries)
 
     splits = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{splits[split]} {split}" for split in ("train", "val", "test") if splits[split])
@@ -68,7 +68,19 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
         "unsupported": dict(found.unsupported),
         "ignored": found.ignored,
     }
-    return Listing(root, entries, report, record)
+    return Listing(root, entries, report, record, None if settled else site_doubt(levels, sites, setting))
+
+
+def _refuse_splits(names: set[str], kind: str, layout: str, detected: bool) -> None:
+    """Splits that pass for classes or sites would put the test images among the training images."""
+    if len(names) > 1 and all(map(split_named, names)):
+        raise SetupError(f"{layout} would make {kind} of {listed(sorted(names))}. Call them split.")
+    hints = [splits_within(name) for name in names]
+    if detected and len(names) > 1 and all(hints) and len(set().union(*hints)) > 1:
+        raise SetupError(
+            f"The layout of the folders is ambiguous: {listed(sorted(names))} look like splits. "
+            f"Rename them train, val and test if they are, or set {layout} if they are {kind}."
+        )
 
 
 def _meanings(folders: Collection[Folders], layout: Layout) -> dict[Folders, Meaning | None]:

@@ -15,6 +15,7 @@ from flight.data.pixels import BLOCK_BYTES, Pixels
 from flight.errors import SetupError
 
 UNLABELLED = -1
+LAYOUT_DOUBT = "layout_doubt"
 Integers = Tensor | np.ndarray | Sequence[int]
 # Dividing by a tensor spares wrapping a number in one at each batch, and its type fixes the result's.
 _WHITE = torch.tensor(255.0, dtype=torch.float32, device="cpu")
@@ -162,6 +163,12 @@ class ImageData:
     fingerprint: str = ""
     report: list[str] = field(default_factory=list, repr=False)
     record: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def refuse_doubtful_layout(data: ImageData) -> None:
+    """Folders that may be sites or classes count as sites only for a caller that asks for sites."""
+    if doubt := data.record.get(LAYOUT_DOUBT):
+        raise SetupError(doubt)
 
 
 def _integers(values: Integers, what: str) -> Tensor:

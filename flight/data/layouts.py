@@ -13,6 +13,7 @@ Folders = tuple[str, ...]
 Layout = tuple[str, ...]
 LEVELS = ("split", "site", "class", "any")
 _SITE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|device|user|node)([-_ ]?\d+|[-_ ]\w)", re.I)
+_SITE_FIRST = re.compile(r"(site|client|hospital|clinic|cent(er|re))(\w|[-_ ].+)", re.I)
 _BATCH = re.compile(r"(batch|part|day|run|fold|session)[-_ ]?\d+|(19|20)\d\d([-_]\d\d){0,2}", re.I)
 
 
@@ -42,6 +43,17 @@ def detect_layout(folders: Collection[Folders], setting: str = "data.layout") ->
         choices = {"any/" * (depth - len(layout)) + "split": "to keep them apart", "": "to pool them"}
         raise detector.ambiguous("there are split folders further down", layout, choices)
     return layout
+
+
+def site_doubt(layout: Layout, sites: Collection[str], setting: str) -> str | None:
+    """The refusal for detected sites whose names do not say so: cat/indoor has the shape of oslo/cat."""
+    if all(_SITE.fullmatch(site) or _SITE_FIRST.fullmatch(site) for site in sites):
+        return None
+    as_classes = tuple("class" if level == "site" else level for level in layout[: layout.index("class")])
+    choices = {spelt(layout): "if they are sites", spelt(as_classes): "if they are classes"}
+    return str(
+        _Detector(setting).ambiguous(f"{listed(sorted(sites))} could be sites or classes", (), choices)
+    )
 
 
 class _Detector:

@@ -26,15 +26,25 @@ class Entry(NamedTuple):
 
 @dataclass
 class Listing:
+    """`doubt` is the refusal to give unless the caller asks for sites, which would settle the layout."""
+
     base: Path
     entries: list[Entry]
     report: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
+    doubt: str | None = None
 
 
 def split_named(name: str) -> str | None:
     """train, val or test, if `name` is one of their usual names in any letter case."""
     return SPLITS.get(_SET.sub("", unicodedata.normalize("NFKC", name).strip().casefold()))
+
+
+def splits_within(name: str) -> set[str]:
+    """The splits that are words of `name`, as in seg_train, val2017 or TestImages."""
+    return {
+        SPLITS[word] for word in map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", name)) if word in SPLITS
+    }
 
 
 def composed(name: str) -> str:

@@ -9,7 +9,7 @@ from flight.data.cache import cache_folder
 from flight.data.checks import as_path, check_flag, check_fraction, check_unused, printable
 from flight.data.folder import read_folder
 from flight.data.forms import Form
-from flight.data.images import ImageData
+from flight.data.images import LAYOUT_DOUBT, ImageData
 from flight.data.listing import Listing
 from flight.data.manifest import read_manifest
 from flight.data.own import load_listing
@@ -107,10 +107,15 @@ def load_images(
             _check_unlabelled(listing)
         source = load_listing(listing, form, folder, own_split, skip_unreadable)
     data = split_source(source, seed, test_fraction, limit, test_limit)
+    if name == "folder" and listing.doubt:
+        data.record[LAYOUT_DOUBT] = listing.doubt
+        data.report.append("If the sites above are really classes, or the reverse, set data.layout.")
     if labelled_root is None:
         return data
 
     listing = _read_labelled(as_path("data.labelled_root", labelled_root), labelled_layout)
+    if listing.doubt:
+        raise SetupError(listing.doubt)
     form = replace(form, size=source.images.shape[1])
     labelled = load_listing(listing, form, folder, test_split, skip_unreadable)
     return with_labelled_set(data, source, labelled, seed, test_fraction, test_limit)

@@ -2,8 +2,10 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import Counter
+from itertools import zip_longest
 from pathlib import Path
 
 from flight.data import table
@@ -13,6 +15,7 @@ from flight.data.listing import Entry, Listing, composed, split_named
 from flight.errors import SetupError
 
 MOST_PROBLEMS = 30
+_SPLIT_FLAG = re.compile(r"is[-_ ]?(train|training|val|valid|validation|test)", re.IGNORECASE)
 Rows = list[tuple[int, list[str]]]
 
 
@@ -28,7 +31,8 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
     ]
     if not body:
         raise SetupError(f"{printable(path)} lists no image under its header in row {header.row}. Add some.")
-    if "split" not in header.columns and named.get("split") is None:
+    no_splits = "split" not in header.columns and named.get("split") is None
+    if no_splits:
         _refuse_unread_splits(path, header, body)
     entries, repeats = _entries(path, header, body)
     if assumed:
@@ -46,6 +50,11 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
     ]
     if unused and "label" not in used and named.get("label") is None:
         report.append("Warning: no column is read as the label. If one holds it, set data.label_column.")
+    if no_splits and (folders := _split_folders(entries)):
+        report.append(
+            f"Warning: the images in the folders {listed(folders)} are pooled. "
+            "A split column would keep them apart."
+        )
     if assumed:
         report.append("The manifest is read as Windows-1252. If names look wrong, set data.encoding.")
     if repeats:
@@ -118,12 +127,24 @@ def _refuse_unread_splits(path: Path, header: Header, body: Rows) -> None:
     """Passing over a column of splits would train on the test images."""
     for column in header.unused:
         values = {cells[column] for _, cells in body if column < len(cells)} - {""}
-        if len(values) > 1 and all(map(split_named, values)):
+        is_flag = len(values) > 1 and _SPLIT_FLAG.fullmatch(header.cells[column])
+        if is_flag or len(set(map(split_named, values)) - {None}) > 1:
             name = printable(header.cells[column] or f"number {column + 1}")
             raise SetupError(
                 f"{printable(path)}, row {header.row}: column {name} holds {listed(sorted(values))}. "
-                "Call it split or name it in data.split_column; data.split_column=none trains on every row."
+                "If these are splits, write them as train, val or test, and call the column split or name "
+                "it in data.split_column; data.split_column=none trains on every row."
             )
+
+
+def _split_folders(entries: list[Entry]) -> list[str]:
+    """The folders at one depth of the paths that are named as different splits."""
+    parents = {entry.file.rpartition("/")[0] for entry in entries}
+    for level in zip_longest(*(parent.split("/") for parent in parents), fillvalue=""):
+        names = sorted(filter(split_named, set(level)))
+        if len(set(map(split_named, names))) > 1:
+            return names
+    return []
 
 
 def _check_western(path: Path, entries: list[Entry]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from flight.core.seeding import rng
 from flight.data import dirichlet
 from flight.data.checks import check_flag, check_fraction, check_unused, listed
-from flight.data.images import ImageData, ImageSet
+from flight.data.images import ImageData, ImageSet, refuse_doubtful_layout
 from flight.data.subsets import labelled_subset, shuffled_groups, spread_sample
 from flight.errors import SetupError, check_choice, check_count, check_positive
 
@@ -90,6 +90,8 @@ def partition(
     check_fraction("partition.set_aside", set_aside)
     if clients is not None or name != "natural":
         check_count("clients", clients)
+    if name != "natural":
+        refuse_doubtful_layout(data)
 
     labels = data.train.labels.numpy()
     if set_aside and not (labels >= 0).any():

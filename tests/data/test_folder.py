@@ -58,6 +58,54 @@ def test_sites_become_clients_and_never_classes(tree):
         partition(data, "natural", clients=3, seed=0)
 
 
+@pytest.mark.parametrize(
+    ("folders", "as_sites", "as_classes"),
+    [
+        ("cat/indoor cat/outdoor dog/indoor", "site/class", "class"),
+        ("train/cat/indoor train/cat/outdoor train/dog/indoor test/cat", "split/site/class", "split/class"),
+        ("cat/train/in cat/train/out dog/train/in cat/test/in", "site/split/class", "class/split"),
+    ],
+)
+def test_folders_that_may_be_sites_or_classes_need_a_setting(tree, folders, as_sites, as_classes):
+    root = tree(*filled(*folders.split()))
+    offers = f"ambiguous: cat, dog.*layout={as_sites} if they are sites.*layout={as_classes} if"
+    with pytest.raises(SetupError, match=offers):
+        partition(load(root), "iid", clients=2, seed=0)
+    with pytest.raises(SetupError, match=f"labelled_layout={as_classes} "):
+        load(tree("0.png", under="flat"), labelled_root=root)
+    assert partition(load(root), "natural", clients=None, seed=0).names == ["cat", "dog"]
+    assert partition(load(root, layout=as_classes), clients=2, seed=0).classes == ["cat", "dog"]
+    assert partition(load(root, layout=as_sites), clients=2, seed=0).classes != ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "hospital_north/cat hospital_north/dog siteB/cat",
+        "train/oslo/cat train/oslo/dog train/rome/cat test/cat",
+    ],
+)
+def test_the_names_of_sites_or_a_common_test_split_settle_the_layout(tree, folders):
+    assert partition(load(tree(*filled(*folders.split()))), clients=2, seed=0).classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "layout"),
+    [("train2017 val2017", "class"), ("seg_train/cat seg_train/dog SegTest/cat", "site/class")],
+)
+def test_folders_that_resemble_splits_are_not_taken_for_classes_or_sites(tree, folders, layout):
+    root = tree(*filled(*folders.split()))
+    with pytest.raises(SetupError, match=f"look like splits.*data.layout={layout} "):
+        load(root)
+    assert load(root, layout=layout).record["layout"] == layout
+
+
+def test_a_class_may_have_a_split_in_its_name_but_no_split_becomes_a_site(tree):
+    assert len(load(tree(*filled("bullet_train", "test_tube", "cat"))).classes) == 3
+    with pytest.raises(SetupError, match="would make sites of test, train"):
+        load(tree(*filled("train/cat", "test/cat"), under="splits"), layout="site/class")
+
+
 def test_sites_may_share_one_test_split(tree):
     data = load(tree(*filled("train/oslo/cat", "train/oslo/dog", "train/rome/dog", "test/dog")))
     assert data.test.labels.tolist() == [1] * 5

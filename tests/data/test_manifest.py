@@ -126,6 +126,8 @@ def test_a_damaged_file_is_refused_or_keeps_its_other_rows(tmp_path_factory, pla
         ("path,label\nb.png,cat\n./b.png,dog\n", "row 3: b.png is also in row 2"),
         ("path,split\nb.png,train\nb.png,test\n", "row 3: b.png is also in row 2"),
         ("path,usage\nb.png,train\nc.png,test\n", "usage.*data.split_column"),
+        ("path,part\nb.png,train\nc.png,test\nd.png,extra\n", "part.*data.split_column"),
+        ("path,is_valid\nb.png,False\nc.png,True\n", "is_valid.*data.split_column"),
         (b"PK\x03\x04", "workbook"),
         ("path,label\nb.png,кошка\n".encode("cp1251"), "row 2.*data.encoding"),
         ("path,label\nb.png,café\n".encode("mac_roman"), "row 2.*data.encoding"),
@@ -148,6 +150,13 @@ def test_the_encoding_and_the_columns_can_be_named(write):
         read_manifest(path, "cp1251", {**named, "label": "clas"})
     with pytest.raises(SetupError, match="unknown"):
         read_manifest(path, "cp9")
+
+
+def test_pooling_the_folders_of_several_splits_is_reported(write):
+    path = write("path\ndev/train/a.png\ndev/test/b.png\nc.png\n")
+    assert "folders test, train are pooled" in read_manifest(path).report[-1]
+    assert "pooled" not in read_manifest(path, None, {"split": "none"}).report[-1]
+    assert "pooled" not in read_manifest(write("path\ndev/train/a.png\ndev/train/b.png\n")).report[-1]
 
 
 def test_western_labels_need_no_setting(write):
