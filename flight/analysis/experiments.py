@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flight.analysis.record import SOURCE, Record, number
+from flight.errors import SetupError
+
+KNN = ("knn/k", "knn/temperature", "knn/layer")
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ def _experiment(records: Sequence[Record], source: str | None) -> Experiment:
             experiment.notes.append(f"seed {seed} is left out. {kept.location} {state} {when}{why}.")
         elif kept.detail:
             experiment.notes.append(f"seed {seed} stopped at round {kept.round}: {kept.detail.rstrip('.')}.")
+    _check_monitors(experiment.finished)
     if len(versions := {run.version for run in experiment.finished if run.version}) > 1:
         experiment.notes.append(f"its seeds come from flight versions {', '.join(sorted(versions))}.")
     return experiment
@@ -77,6 +81,8 @@ def _absorb(kept: Record, other: Record, notes: list[str]) -> Record:
         notes.append(note)
         return kept
     trained_apart = _disagreements(kept.last, other.last)
+    if trained_apart and kept.from_python:
+        raise _unlike(kept, other, f"seed, but end with {trained_apart[0]}")
     differences = list(trained_apart)
     for name in sorted(kept.evaluations.keys() & other.evaluations.keys()):
         mine, theirs = kept.evaluations[name], other.evaluations[name]
@@ -87,6 +93,23 @@ def _absorb(kept: Record, other: Record, notes: list[str]) -> Record:
     notes.append(note + (f" Their scores disagree: {'; '.join(differences)}." if differences else ""))
     # An evaluation describes one encoder, so it cannot be lent to a copy that trained differently.
     return kept if trained_apart else replace(kept, evaluations=other.evaluations | kept.evaluations)
+
+
+def _check_monitors(runs: Sequence[Record]) -> None:
+    """A kNN monitor that was built in Python is not among the settings, but logs its own."""
+    scored = [run for run in runs if run.from_python and "knn/top1" in run.last]
+    for run in scored[1:]:
+        for key in KNN:
+            if (first := scored[0].last.get(key)) != run.last.get(key):
+                raise _unlike(scored[0], run, f"are scored with {key} {first} against {run.last.get(key)}")
+
+
+def _unlike(one: Record, other: Record, evidence: str) -> SetupError:
+    return SetupError(
+        f"{one.location} and {other.location} were made in Python with the same settings and {evidence}. "
+        'Record what differs, as in Federation(config={"partition": "iid"}) or, for a finished run, as a '
+        "line in its config.yaml; or leave one of them out."
+    )
 
 
 def _disagreements(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:

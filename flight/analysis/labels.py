@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flight.analysis.experiments import Experiment, identity
-from flight.analysis.record import SOURCE, is_number
+from flight.analysis.record import METHOD, SOURCE, is_number
 from flight.errors import SetupError, nearest
 
-METHOD = "method.name"  # a preset and no setting, so experiments have it only if it is to be shown
 ORDER = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine", "partition")
 # The defaults of these groups follow the data, the model and the backbone.
 RECIPE = ("augment.", "backbone.", "knn.", "local.", "model.")

@@ -11,6 +11,7 @@ from flight.settings import essential, flatten
 FORMAT = 1
 STATUSES = ("running", "finished", "interrupted", "failed")
 SOURCE = "data.fingerprint"
+METHOD = "method.name"  # a preset is no setting, so its experiments have this only if it is to be shown
 
 Row = dict[str, Any]
 
@@ -50,8 +51,18 @@ class Record:
         return self.rows[max(self.rows)] if self.rows else {}
 
     @property
+    def from_python(self) -> bool:
+        """Its settings describe a Federation's objects, and say nothing of its data unless the user did."""
+        return self.source is None and "callbacks" in self.config
+
+    @property
     def settings(self) -> dict[str, Any]:
-        return {key: canonical(value) for key, value in essential(self.config, without=("seed",)).items()}
+        settings = essential(self.config, without=("seed",))
+        if self.from_python:
+            # On the command line these name presets. Here they may be all that tells two runs apart.
+            names = {METHOD: self.config.get("method"), "experiment": self.config.get("experiment")}
+            settings |= {key: name for key, name in names.items() if name is not None}
+        return canonical(settings)
 
 
 def make_record(

@@ -8,8 +8,8 @@ import pandas as pd
 from flight.analysis import frames
 from flight.analysis import metrics as naming
 from flight.analysis.experiments import group
-from flight.analysis.labels import METHOD, Labels, order
-from flight.analysis.record import Record
+from flight.analysis.labels import Labels, order
+from flight.analysis.record import METHOD, Record
 from flight.analysis.selection import select
 from flight.analysis.table import Table
 from flight.analysis.tabulate import choose_measures, tabulate
@@ -57,6 +57,11 @@ class Runs:
                 notes.append(
                     f"{labels.of(experiment)}: there is no run with seed {', '.join(map(str, absent))}."
                 )
+        if any(len(each.finished) > 1 and each.runs[0].from_python for each in self._experiments):
+            notes.append(
+                "Runs made in Python are pooled by their settings alone. If their data or partitions "
+                "differ by more than the seed, say so in Federation(config=...)."
+            )
         notes += [f"{name} stands for {labels.line(meant)}." for name, meant in labels.meant.items() if meant]
         if labels.implied:
             notes.append(
