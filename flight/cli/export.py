@@ -6,6 +6,15 @@ from pathlib import Path
 from flight.errors import SetupError
 
 SUFFIXES = (".safetensors", ".pt", ".pth")
+RUNS_OWN = (
+    "model.safetensors",
+    "clients",
+    "encoders",
+    "checkpoints",
+    "summary.json",
+    "partition.json",
+    "evaluations.json",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +54,9 @@ def run(args: argparse.Namespace) -> int:
             f"{folders[0]} has a model for each client. Give --client, from 0 to {len(files) - 1}."
         )
     paths = export_paths(weights)
-    if any(path.resolve() == files[args.client].resolve() for path in paths):
-        raise SetupError(f"{weights} is the run's own file. Name another.")
+    own = [files[args.client].resolve(), *((folders[0] / name).resolve() for name in RUNS_OWN)]
+    if any(path.resolve().is_relative_to(kept) for path in paths for kept in own):
+        raise SetupError(f"{weights} would be among the run's own files. Name another place.")
     if (taken := [path for path in paths if path.exists()]) and not args.overwrite:
         raise SetupError(f"{taken[0]} is already there. Name another place, or add --overwrite.")
     data = record.config.get("data")

@@ -125,6 +125,14 @@ def test_transfer_brings_other_images_to_the_backbones_form(runs, tmp_path):
     assert (outcome.name, outcome.top1, outcome.entry["details"]["tested"]) == ("linear_folder", 100, 4)
 
 
+def test_transfer_refuses_folders_that_may_be_sites_or_classes(runs, tmp_path):
+    for folder in ("cat/indoor", "cat/outdoor", "dog/indoor"):
+        (tmp_path / "photos" / folder).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / "photos" / folder / "0.png")
+    with pytest.raises(SetupError, match="ambiguous"):
+        evaluate_run(runs / "shared", [*QUICK, "data=folder", f"data.root={tmp_path / 'photos'}"])
+
+
 def test_changed_data_is_refused(runs):
     path = runs / "shared/summary.json"
     path.write_text(json.dumps(read(path) | {"source": "another"}))
@@ -206,3 +214,10 @@ def test_export_writes_the_chosen_backbone_and_replaces_nothing(runs, tmp_path, 
     exported = runpy.run_path(str(tmp_path / "out/load_backbone.py"))["load"]().state_dict()
     assert len(exported) == 12
     assert all(torch.equal(value, saved[f"backbone.net.{name}"]) for name, value in exported.items())
+
+
+def test_export_never_replaces_a_file_of_the_run(runs):
+    final = runs / "shared/model.safetensors"
+    before = final.read_bytes()
+    assert main(["export", str(runs / "shared"), str(final), "--round=1", "--overwrite"]) == 2
+    assert final.read_bytes() == before
