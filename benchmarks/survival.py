@@ -3,7 +3,7 @@
 python benchmarks/survival.py [--kills 50]
 
 Each attempt is a process forked from this one, so that the kills fall on flight's own work and not on the
-import of torch. Half of them wait for the next write to the run folder. Linux or macOS only.
+import of torch. Half of them fall within 30 ms of the start of a save. Linux or macOS only.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def attempt(words):
     return child
 
 
-def wait_for_change(path, child):
+def wait_for_write(path, child):
     """Until the file is written, or the child has ended."""
 
     def stamp():
@@ -86,13 +86,11 @@ def killed_run(words, folder, kills, seconds_a_round):
     chance, words, landed = random.Random(0), [*words, f"output={folder}"], 0
     for _ in range(kills):
         child = attempt(words)
-        wait_for_change(folder / "config.yaml", child)
-        if chance.random() < 0.5:
-            time.sleep(chance.uniform(0, 4 * seconds_a_round))
-        else:
-            wait_for_change(folder / "metrics.jsonl", child)
-            wait_for_change(folder / "metrics.jsonl", child)  # a row is followed at once by its checkpoint
-            time.sleep(chance.uniform(0, 0.05))
+        wait_for_write(folder / "metrics.jsonl", child)  # a run rewrites it as it begins
+        phase = chance.choice(["starting", "training", "saving", "saving"])
+        if phase != "starting":
+            wait_for_write(folder / "metrics.jsonl", child)  # a new row, whose checkpoint follows at once
+        time.sleep(chance.uniform(0, 0.03 if phase == "saving" else 2 * seconds_a_round))
         os.kill(child, signal.SIGKILL)
         landed += os.waitpid(child, 0)[1] == signal.SIGKILL
     reached = (folder / "metrics.jsonl").read_text().count("\n") - 1
@@ -114,7 +112,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50)
     kills = parser.parse_args().kills
-    words = [*SETTINGS, f"rounds={2 * kills + 10}"]
+    words = [*SETTINGS, f"rounds={kills + 25}"]
     with tempfile.TemporaryDirectory() as name:
         straight, killed, launched = (Path(name) / part for part in ("straight", "killed", "launched"))
         assert os.waitpid(attempt([*words, "wandb.mode=disabled", f"output={straight}"]), 0)[1] == 0

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 # These change where, how fast or how visibly a run happens. Each also covers the keys below it.
@@ -25,6 +26,7 @@ INCIDENTAL = (
     "wandb",
     "workers",
 )
+_PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -44,11 +46,19 @@ def essential(settings: Mapping[str, Any], without: tuple[str, ...] = ()) -> dic
     One that is None counts as absent, so adding an optional setting leaves older runs as they were.
     """
     dropped = tuple(f"{key}." for key in INCIDENTAL + without)
-    return {
-        key: value
-        for key, value in flatten(settings).items()
-        if value is not None and not f"{key}.".startswith(dropped)
-    }
+    flat = flatten(settings)
+    flat = {key: _unplaced(key, flat) for key in flat if not f"{key}.".startswith(dropped)}
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def _unplaced(key: str, flat: Mapping[str, Any]) -> Any:
+    """A setting's value, but of a path to data only the last part, which still tells one's own sets apart.
+
+    A job may well find its data in another scratch folder each time it starts.
+    """
+    if not (key.startswith("data.") and key.endswith("root") and isinstance(flat[key], str)):
+        return flat[key]
+    return None if flat.get(f"{key.removesuffix('root')}name") in _PUBLISHED else PurePath(flat[key]).name
 
 
 def digest(settings: Mapping[str, Any], without: tuple[str, ...] = ()) -> str:

@@ -1,6 +1,7 @@
 """The `flight` command. Each subcommand imports what is slow only once its arguments are checked."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words and not words[0].startswith("-"):
             parser.error(f"{words[0]} is not a command.{nearest(words[0], COMMANDS)}")
         parser.parse_args(words or ["--help"])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a name that the terminal cannot show is no failure
     command = import_module(f"flight.cli.{words[0]}")
     parser = argparse.ArgumentParser(
         f"flight {words[0]}",

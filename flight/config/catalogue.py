@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ class Catalogue:
         for group, choice in choices.items():
             if choice is not None or group in GROUPS:
                 check_choice(group, choice, self.files[group])
+                if group in PRESETS:
+                    _check_header(self.files[group][choice])
         overrides = [f"{group}={choice}" for group, choice in choices.items() if choice is not None]
         if self.folders:
             paths = [f"file://{folder}" for folder in self.folders]
@@ -89,6 +92,15 @@ def _compose(overrides: tuple[str, ...], edits: tuple[int, ...]) -> tuple[Any, d
     with open_dict(config):
         del config["hydra"]
     return OmegaConf.to_container(config), made
+
+
+def _check_header(path: Path) -> None:
+    """Without this line Hydra would nest a preset's settings under its group's name."""
+    comments = takewhile(lambda line: line.strip()[:1] in b"#", path.read_bytes().splitlines())
+    if not any(b"@package _global_" in line for line in comments):
+        raise SetupError(
+            f"{path} must begin with the line `# @package _global_`, with no `---` or byte-order mark before it."
+        )
 
 
 def _read(path: Path) -> dict[str, Any]:

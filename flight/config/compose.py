@@ -69,19 +69,15 @@ def _drop_inapplicable(
     """A preset's key may belong to another choice of its group. If it belongs to none, it is misspelt."""
     presets = " ".join(f"{preset}={choices[preset]}" for preset in PRESETS if choices[preset])
     for section, values in settings.items():
-        if section in PRESETS:
-            raise SetupError(
-                f"The file of {section}={choices[section]} must begin with the line `# @package _global_`, "
-                "with no byte-order mark before it."
-            )
         if section not in known:
             raise SetupError(f"{presets} sets {section}, which is unknown.{nearest(section, known)}")
         if not isinstance(known[section], dict):
             continue
         if not isinstance(values, dict):
-            raise SetupError(
-                f"{presets} sets {section}: {values}. To choose, put `override /{section}` in `defaults`."
+            choose = (
+                f"put `- override /{section}: {values}` in `defaults`" if section in GROUPS else "remove it"
             )
+            raise SetupError(f"{presets} sets {section}: {values}. Give it keys, or {choose}.")
         for key in [key for key in values if key not in known[section]]:
             if section not in GROUPS or key not in catalogue.keys_of(section):
                 raise SetupError(

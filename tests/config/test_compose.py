@@ -115,6 +115,12 @@ def test_paths_are_taken_as_typed(root):
     assert expand([f"data.root={root}"]) == [{"data.root": root}]
 
 
+def test_moving_the_data_keeps_the_runs_folder():
+    assert run_folder(load("data=cifar10 data.root=/scratch/1")) == run_folder(load("data=cifar10"))
+    own = [run_folder(load(f"data=folder data.root={root}")) for root in ("/a/cats", "/b/cats", "/a/dogs")]
+    assert own[0] == own[1] != own[2]
+
+
 def test_a_sweep_is_the_product_of_its_lists():
     cells = expand(["model=byol,moco", "seed=range(2)", "backbone.widths=[1,2]"])
     assert [tuple(cell.values()) for cell in cells] == [
@@ -148,6 +154,7 @@ def test_a_users_preset_sees_the_command_line(start, tmp_path):
         ("# @package _global_\nmodel: simclr\n", "mine", "override /model"),
         ("# @package _global_\nrounds: [\n", "mine", "cannot be combined"),
         ("\ufeff# @package _global_\nrounds: 1\n", "mine", "byte-order mark"),
+        ("---\n# @package _global_\nrounds: 1\n", "mine", "no `---`"),
         ("rounds: 1\n", "mine", "@package _global_"),
         ("# @package _global_\n", "quickstart", "is hidden by"),
     ],
