@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flight.aggregators.checks import check_trained_encoder
 from flight.aggregators.mean import RunningMean
 from flight.core import Aggregator, Round, Run, Update, Weights
 from flight.errors import check_positive, check_range
@@ -18,8 +19,16 @@ class ServerOptimizer(Aggregator):
     moments: dict[str, Tensor]
 
     @abstractmethod
+    def _initial_moments(self, flat: Tensor) -> dict[str, Tensor]:
+        """`moments` before round 1, each like `flat`."""
+
+    @abstractmethod
     def step(self, delta: Tensor) -> Tensor:
         """Update `moments` and return what is added to the weights."""
+
+    def setup(self, run: Run) -> None:
+        check_trained_encoder(run.plan)
+        self.moments = self._initial_moments(run.weights.flat)
 
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         mean = RunningMean.of(updates)
@@ -43,8 +52,8 @@ class FedAvgM(ServerOptimizer):
         self.lr = lr
         self.momentum = momentum
 
-    def setup(self, run: Run) -> None:
-        self.moments = {"velocity": torch.zeros_like(run.weights.flat)}
+    def _initial_moments(self, flat: Tensor) -> dict[str, Tensor]:
+        return {"velocity": torch.zeros_like(flat)}
 
     def step(self, delta: Tensor) -> Tensor:
         velocity = self.momentum * self.moments["velocity"] + delta
@@ -68,9 +77,8 @@ class FedAdam(ServerOptimizer):
         self.beta2 = beta2
         self.tau = tau
 
-    def setup(self, run: Run) -> None:
-        flat = run.weights.flat
-        self.moments = {"first": torch.zeros_like(flat), "second": torch.full_like(flat, self.tau**2)}
+    def _initial_moments(self, flat: Tensor) -> dict[str, Tensor]:
+        return {"first": torch.zeros_like(flat), "second": torch.full_like(flat, self.tau**2)}
 
     def step(self, delta: Tensor) -> Tensor:
         first = self.moments["first"].lerp(delta, 1 - self.beta1)

@@ -43,6 +43,12 @@ class Fault(Callback):
                 f"Under {type(run.plan.aggregator).__name__} clients send nothing, so a faulty one reaches "
                 "nobody. Set byzantine=none, or choose another aggregator."
             )
+        encoder = getattr(run.plan.model, "evaluated_encoder", None)
+        if self.faulty and encoder is not None and not any(p.requires_grad for p in encoder.parameters()):
+            raise SetupError(
+                "A fault changes trained parameters, and the encoder that is aggregated and scored has none, "
+                "so the run would look robust. Use update.aggregate_encoder=online, or byzantine=none."
+            )
 
     def on_round_start(self, round: Round) -> None:
         of_other_faults = round.row.get("byzantine/clients", [])

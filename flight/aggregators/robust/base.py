@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from flight.aggregators.checks import check_trained_encoder
 from flight.aggregators.robust.order import median
 from flight.core import Aggregator, Round, Run, Update, Weights
 from flight.errors import SetupError, check_count
@@ -39,6 +40,7 @@ class RobustAggregator(Aggregator):
         return self.needs(self.f)
 
     def setup(self, run: Run) -> None:
+        check_trained_encoder(run.plan)
         if run.plan.clients_per_round < self.fewest_clients:
             fitting = [f for f in range(self.f) if self.needs(f) <= run.plan.clients_per_round]
             raise SetupError(

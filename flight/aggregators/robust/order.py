@@ -10,7 +10,8 @@ from flight.core.columns import Rows, reduce_columns
 def median(rows: Rows) -> Tensor:
     """The median: for an even count the midpoint of the middle values, or the lower one of integers."""
     if not rows[0].is_floating_point():
-        return reduce_columns(rows, lambda block: block.long().median(dim=0).values)
+        # `Tensor.median` has no deterministic kernel on CUDA.
+        return reduce_columns(rows, lambda block: block.long().sort(dim=0).values[(len(block) - 1) // 2])
     return reduce_columns(rows, lambda block: _middle(_sorted(block)))
 
 
