@@ -104,6 +104,11 @@ class MultiTask(ImageModel):
 
     def _rotation(self, images: Tensor) -> Tensor:
         """Tell by how many quarter turns each image was rotated (Gidaris et al., 2018)."""
+        if images.shape[2] != images.shape[3]:
+            raise SetupError(
+                f"rotation needs square images, and these are {images.shape[2]} by {images.shape[3]}. "
+                "Resize them, or leave it out of aggregator.objectives."
+            )
         turned = torch.cat([images.rot90(turns, dims=(2, 3)) for turns in range(4)])
         turns = torch.arange(4, device=images.device).repeat_interleave(len(images))
         return F.cross_entropy(self.projectors["rotation"](self.backbone(turned)), turns)
@@ -128,9 +133,16 @@ class MultiTask(ImageModel):
 
     def on_test_epoch_end(self) -> None:
         logits, labels = (torch.cat(column) for column in zip(*self._tested, strict=True))
+        if len(odd := labels[(labels < 0) | (labels >= self.classes)]):
+            raise SetupError(
+                f"The scored data have the label {int(odd[0])}, and this head has {self.classes} classes. "
+                "Give each client its own data in client_test_data, with labels that count from 0."
+            )
         scores = []
         for allowed in map(torch.tensor, self.label_sets):
             rows, targets = (labels[:, None] == allowed).nonzero(as_tuple=True)
+            if not len(rows):  # as a client without such data is left out of the mean
+                continue
             chosen = logits[rows][:, allowed]
             scores.append(
                 [100 * (chosen.argmax(1) == targets).double().mean(), F.cross_entropy(chosen, targets)]

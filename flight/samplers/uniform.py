@@ -1,6 +1,7 @@
 """The usual choice of clients."""
 
 from flight.core import Round, Sampler
+from flight.errors import SetupError
 
 
 class Uniform(Sampler):
@@ -11,6 +12,8 @@ class Uniform(Sampler):
     """
 
     def __init__(self, unbiased: bool = False) -> None:
+        if not isinstance(unbiased, bool):
+            raise SetupError(f"sampler.unbiased={unbiased!r}: use true or false.")
         self.unbiased = unbiased
 
     def sample(self, round: Round) -> dict[int, float]:

@@ -139,6 +139,8 @@ class QuestionAnswerer(TextModel):
         return logits.masked_fill((ids == self.vocabulary.pad)[..., None], -torch.inf)
 
     def task_loss(self, batch: Batch) -> Tensor:
+        if "positions" not in batch:
+            raise SetupError("Training needs the answers' positions: build the AnswerSet with training=True.")
         logits = self(batch["ids"], batch["segments"])
         return F.cross_entropy(logits.transpose(1, 2).flatten(0, 1), batch["positions"].flatten())
 

@@ -50,3 +50,29 @@ def test_a_pooled_model_is_scored_on_each_label_set_alone(label_sets, top1):
     assert logged["top1"] == pytest.approx(top1)
     if label_sets is None:
         assert logged["loss"] == pytest.approx(F.cross_entropy(logits, labels).item())
+
+
+def scored(model, labels):
+    logged = {}
+    model.head, model.log = nn.Identity(), logged.__setitem__
+    model.on_test_epoch_start()
+    model.test_step((torch.eye(4)[: len(labels), : model.classes], torch.tensor(labels)), 0)
+    model.on_test_epoch_end()
+    return logged
+
+
+@pytest.mark.parametrize("label", [2, -1])
+def test_a_label_beyond_the_head_is_refused_and_not_left_out_of_the_score(label):
+    with pytest.raises(SetupError, match=f"label {label}, and this head has 2"):
+        scored(MultiTask(Flat(), 2), [0, 1, label])
+
+
+def test_a_label_set_without_images_does_not_spoil_the_mean():
+    assert scored(MultiTask(Flat(), 4, label_sets=[[0, 1], [2, 3]]), [0, 1])["top1"] == 100
+
+
+def test_rotation_needs_square_images():
+    model = MultiTask(Flat(), 2)
+    model.objective = "rotation"
+    with pytest.raises(SetupError, match="square"):
+        model.training_step((torch.rand(2, 1, 1, 4), None), 0)

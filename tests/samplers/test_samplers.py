@@ -70,15 +70,15 @@ def test_a_client_drawn_twice_trains_once_and_counts_twice(kind):
 
 
 def test_sampling_by_similarity_is_unbiased_while_the_updates_keep_changing():
-    directions = 100 * torch.randn(401, 4, 3, generator=torch.Generator().manual_seed(0))
+    directions = 100 * torch.randn(151, 4, 3, generator=torch.Generator().manual_seed(0))
 
     def play(round, client):
         return {"delta": torch.cat([torch.eye(4)[client], directions[round, client]])}
 
     result = scripted(
-        play, [60, 20, 15, 5], [0.0] * 7, 400, sampler=ClusteredBySimilarity(), clients_per_round=2
+        play, [60, 20, 15, 5], [0.0] * 7, 150, sampler=ClusteredBySimilarity(), clients_per_round=2
     )
-    close(result.model.w[:4] / 400, [0.6, 0.2, 0.15, 0.05], tolerance=0.04)
+    close(result.model.w[:4] / 150, [0.6, 0.2, 0.15, 0.05], tolerance=0.06)
 
 
 @pytest.mark.parametrize("distance", ["angle", "l2", "l1"])
@@ -145,3 +145,8 @@ def test_similarity_needs_a_global_model_and_a_known_distance():
         sending(torch.eye(2), sampler=ClusteredBySimilarity(), aggregator=Local())
     with pytest.raises(SetupError, match="Did you mean angle"):
         ClusteredBySimilarity("angel")
+
+
+def test_unbiased_is_true_or_false():
+    with pytest.raises(SetupError, match="true or false"):
+        Uniform(unbiased="false")

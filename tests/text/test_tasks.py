@@ -188,6 +188,24 @@ def test_the_contrastive_term_reaches_decoder_and_contrast_head_and_not_the_enco
         assert differing(plain, contrasted, client) == {"decoder", "contrast_head"}
 
 
+def test_circles_of_one_are_local_training(bert, read):
+    make, train, _ = clients(bert, read)
+    local = replace(LOCAL, steps=2, schedule="linear", warmup=0.1, clip_norm=1.0)
+    alone, circles = (
+        Federation(make, train, aggregator=aggregator, local=local, progress=False).fit(rounds=3)
+        for aggregator in (Local(), ATC(assign_rounds=0, top_k=1, contrast_weight=0))
+    )
+    # Not the weights: Adam magnifies the rounding in those that have no effect, such as a key's bias.
+    for name in (f"client/{client}/train/loss" for client in range(3)):
+        assert circles.metrics[name][1:].tolist() == pytest.approx(alone.metrics[name][1:].tolist(), rel=1e-4)
+
+
+def test_questions_built_for_scoring_cannot_be_trained_on(bert, read):
+    batch = whole(AnswerSet(read([question("red fox")]), bert, training=False, max_tokens=32))
+    with pytest.raises(SetupError, match="training=True"):
+        QuestionAnswerer(bert).task_loss(batch)
+
+
 def test_the_synthetic_set_comes_from_the_assign_models(bert, read):
     class Look(Callback):
         def on_round_end(self, round):
