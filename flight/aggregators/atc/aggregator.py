@@ -1,6 +1,7 @@
 """The server's half of Assign-Then-Contrast."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -17,10 +18,9 @@ from flight.aggregators.atc.picture import mixing_picture
 from flight.aggregators.atc.probe import blend, complete
 from flight.aggregators.atc.rule import ORDERS, TARGETS, ATCRule
 from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Weights
-from flight.core.finite import is_finite
 from flight.core.store import OWN
 from flight.core.visit import OPTIMIZER, PRIVATE
-from flight.errors import RunError, SetupError, check_choice, check_count, check_positive, check_range
+from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
 
 WEIGHTS = "atc_weights"  # the part of the store that holds the server's copy of a client's shared weights
 PROBE = "atc_probe"  # stored once, under client 0, since a state_dict is written again every round
@@ -115,10 +115,11 @@ class ATC(Aggregator):
         if self._assign_rounds:
             self._objectives = list(self.objectives or needs.offered_objectives(plan.model))
             self._start = needs.assign_weights(plan).to(run.device)
+            needs.check_batch_size(plan.model, self.assign_batch_size)
         needs.check_clients(plan, self._start, self._objectives, self._check_contrast(plan))
         if self.groups > 1 or min(plan.clients_per_round, *self._top_k) < plan.clients:
             needs.warn_of_statistics(plan)
-        self._handed_over = False
+        self._handed_over = self._warned_of_sizes = False
         self._rankings: dict[int, list[int]] = {}
         self._probe: list[Tensor] | None = None
 
@@ -143,7 +144,10 @@ class ATC(Aggregator):
                 f"Client {int(np.argmin(plan.sizes))} has one example, and the synthetic set needs two. "
                 "Give it more, or set aggregator.contrast_weight=0."
             )
-        return ["represent", "probe_inputs"] if self.probe is None else ["represent"]
+        if self.probe is None:
+            return ["represent", "probe_inputs"]
+        needs.check_public_probe(plan.model)
+        return ["represent"]
 
     def state_bytes(self, plan: Plan) -> int:
         return plan.initial.nbytes
@@ -154,10 +158,25 @@ class ATC(Aggregator):
         return self._start  # a client that has not trained yet; the hand-over stores every one
 
     def on_round_start(self, round: Round) -> None:
+        self._check_draws(round)
         if round.number <= self._assign_rounds:
             self._assign(round)
         else:
             self._contrast(round)
+
+    def _check_draws(self, round: Round) -> None:
+        """Point out a sampler that draws by size, if sizes are about to count a second time."""
+        plan = round.run.plan
+        steps = (self.assign_steps if round.number <= self._assign_rounds else None) or plan.local.steps
+        by_size = self.weight_by == "size" or (self.weight_by == "examples" and not steps)
+        per_example = [weight / plan.sizes[client] for client, weight in round.cohort.items()]
+        if by_size and not self._warned_of_sizes and not math.isclose(min(per_example), max(per_example)):
+            self._warned_of_sizes = True
+            logger.warning(
+                f"With aggregator.weight_by={self.weight_by}, ATC weights updates by size and ignores the "
+                "sampler's weights. Under a sampler that draws by size, that counts size twice and a repeat "
+                "draw once. Set aggregator.weight_by=sampler."
+            )
 
     def _assign(self, round: Round) -> None:
         turn = round.number - 1
@@ -233,8 +252,6 @@ class ATC(Aggregator):
         clients, sizes, buffers = [], [], []
         deltas = torch.empty(0)
         for row, update in enumerate(updates):
-            if not is_finite(update.delta):
-                raise RunError(f"The update of client {update.client} is not finite. Lower local.lr.")
             if row == 0:
                 deltas = update.delta.new_empty(len(round.cohort), len(update.delta))
             deltas[row] = update.delta
@@ -266,6 +283,16 @@ class ATC(Aggregator):
         self._rankings |= {client: [clients[row] for row in rows] for client, rows in rankings.items()}
         round.log("atc/rankings", [self._rankings[client] for client in clients])
         return [rows[: self._top_k[client]] for client, rows in rankings.items()]
+
+    def on_fit_end(self, run: Run) -> None:
+        played = len(run.rows) - 1
+        has_task = getattr(run.plan.model, "uses_labels", True)
+        if run.status == "finished" and played <= self._assign_rounds and self._assign_rounds and has_task:
+            logger.warning(
+                f"The run ended in round {played} of Assign's {self._assign_rounds}, so no client has trained on "
+                "its task and the scores are those of untrained heads. To reach Contrast, raise "
+                f"{'early_stopping.patience' if run.stop_reason else 'rounds'} or lower aggregator.assign_rounds."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"handed_over": self._handed_over, "rankings": dict(self._rankings)}

@@ -1,5 +1,6 @@
 """What Assign-Then-Contrast asks of a model, checked before the first round."""
 
+import inspect
 import logging
 from collections.abc import Sequence
 
@@ -33,6 +34,26 @@ def offered_objectives(model: nn.Module) -> list[str]:
         f"ATC's Assign stage trains without labels, and {type(model).__name__} names no such `objectives`. "
         "Use model=multitask or model=text, or skip the stage with aggregator.assign_rounds=0."
     )
+
+
+def check_batch_size(model: nn.Module, size: int | None) -> None:
+    """Assign's batches have the same lower bound as the task's: on one image, SimCLR's loss is always 0."""
+    least = max(getattr(model, "smallest_batch", 1), 2 if statistics_names(model) else 1)
+    if size is not None and size < least:
+        raise SetupError(
+            f"aggregator.assign_batch_size={size}, but {type(model).__name__} needs batches of at least {least}."
+        )
+
+
+def check_public_probe(model: nn.Module) -> None:
+    if callable(represent := getattr(model, "represent", None)):
+        try:
+            inspect.signature(represent).bind(None)
+        except TypeError:
+            raise SetupError(
+                f"ATC's probe is one tensor, which {type(model).__name__}.represent cannot take alone. "
+                "Leave it out, and the synthetic set is used."
+            ) from None
 
 
 def warn_of_statistics(plan: Plan) -> None:

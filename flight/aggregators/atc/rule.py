@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flight.aggregators.atc.contrast import contrastive_loss
 from flight.aggregators.atc.probe import padded_alike
 from flight.core import ClientRule, Visit
-from flight.core.batches import in_order
+from flight.core.batches import in_order, transferred
 from flight.core.seeding import seeded
 
 ORDERS = "atc"  # the stage's schedule and, in Assign, the objective and the budget
@@ -62,7 +62,8 @@ class ATCRule(ClientRule):
         query, size = visit.messages["query"], visit.local.batch_size
         if "inputs" in query:
             batches = in_order(visit.data, size, visit.device, stop=query["inputs"])
-            return torch.cat(padded_alike([model.probe_inputs(batch).float().cpu() for batch, _ in batches]))
+            inputs = (model.probe_inputs(transferred(model, batch, visit.device)) for batch, _ in batches)
+            return torch.cat(padded_alike([part.float().cpu() for part in inputs]))
         parts = zip(*(column.split(size) for column in query["probe"]), strict=True)
         return torch.cat(
             [model.represent(*(c.to(visit.device) for c in part)).float().cpu() for part in parts]

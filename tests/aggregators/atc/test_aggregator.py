@@ -17,8 +17,10 @@ from flight.aggregators.atc.aggregator import PROBE, WEIGHTS
 from flight.aggregators.atc.rule import TARGETS
 from flight.core.visit import OPTIMIZER
 from flight.data import Augment
+from flight.evaluation import EarlyStopping
 from flight.models import BYOL, Backbone, Optimizer, Supervised
 from flight.models.multitask import MultiTask
+from flight.samplers import ClusteredBySize, Uniform
 from tests.references import cases
 
 LOCAL = LocalTraining(steps=2, batch_size=8, loop="lean")
@@ -324,6 +326,44 @@ def test_each_probe_image_is_half_of_one_clients(watched):
     assert len(primary.unique()) > 1
 
 
+def test_the_probe_set_is_blended_from_what_the_transfer_hooks_give():
+    class Shifted(MultiTask):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + 5, batch[1]
+
+    probes = []
+    for kind in (MultiTask, Shifted):
+        fit(both_stages(assign_rounds=0), 2, lambda client, k=kind: model(client, k), rules=[spy := Spy()])
+        probes += spy.visits[2, 0]["targets"]["probe"]
+    torch.testing.assert_close(probes[1], probes[0] + 5)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "weight_by", "steps", "twice"),
+    [
+        (ClusteredBySize, "size", 1, True),
+        (ClusteredBySize, "examples", None, True),
+        (ClusteredBySize, "examples", 1, False),
+        (ClusteredBySize, "sampler", None, False),
+        (Uniform, "size", 1, False),
+    ],
+)
+def test_counting_sizes_twice_is_pointed_out_once(caplog, sampler, weight_by, steps, twice):
+    atc = ATC(assign_rounds=0, weight_by=weight_by)
+    fit(atc, 2, sampler=sampler(), clients_per_round=3, local=replace(LOCAL, steps=steps))
+    assert caplog.text.count("counts size twice") == twice
+
+
+def test_scores_of_heads_that_never_trained_are_pointed_out(caplog):
+    fit(ATC(assign_rounds=1), 2, clients=2)
+    assert "untrained heads" not in caplog.text
+    fit(ATC(assign_rounds=1), 1, clients=2)
+    assert "raise rounds" in caplog.text
+    stopping = EarlyStopping(patience=1, min_delta=100)
+    fit(ATC(assign_rounds=3), 5, clients=2, validation_data=data(2), callbacks=[stopping])
+    assert "raise early_stopping.patience" in caplog.text
+
+
 def test_the_contrastive_term_adds_its_gradient_to_backbone_and_contrast_head_alone():
     def make(client):
         optimizer = Optimizer(lr=0.1, momentum=0, weight_decay=0)
@@ -502,6 +542,11 @@ def test_a_self_supervised_model_needs_nothing_more():
     assert column(result, "atc/objective") == ["own", "task"]
 
 
+class TwoColumns(MultiTask):
+    def represent(self, states, ids):
+        return states
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
@@ -511,6 +556,8 @@ def test_a_self_supervised_model_needs_nothing_more():
         ({"objectives": "simclr"}, {}, "give a list"),
         ({"top_k": [2, 2]}, {}, "2 entries for 4 clients"),
         ({"top_k": 0}, {}, "top_k=0"),
+        ({"assign_batch_size": 1}, {}, "assign_batch_size=1"),
+        ({"top_k": 2, "probe": DIGITS[:4]}, {"make": lambda client: model(client, TwoColumns)}, "one tensor"),
         ({"temperature": 0}, {}, "temperature=0"),
         ({"inside_weight": 0}, {}, "inside_weight=0"),
         ({"outside_weight": -0.1}, {}, "outside_weight=-0.1"),
