@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from flight.errors import FlightError, Interrupted, RunError, SetupError
 
 if TYPE_CHECKING:
+    from flight.config.evaluate import evaluate_run
     from flight.core import (
         Aggregator,
         Callback,
@@ -44,8 +45,9 @@ __all__ = [
     "Update",
     "Visit",
     "Weights",
+    "evaluate_run",
 ]
-_HOMES = {"Federation": "flight.federation", "Result": "flight.result"}
+_HOMES = {"Federation": "flight.federation", "Result": "flight.result", "evaluate_run": "flight.config.evaluate"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterable
 from numbers import Integral, Real
 
+__all__ = ["FlightError", "Interrupted", "RunError", "SetupError", "check_choice", "check_count", "check_positive", "check_range"]
+
 
 class FlightError(Exception):
     """An error whose message is complete without a traceback."""

@@ -16,6 +16,8 @@ from flight.data.images import ImageSet
 from flight.data.partitions import Partition
 from flight.errors import SetupError, check_count
 
+__all__ = ["pairs_figure", "partition_figure"]
+
 MOST_TICKS = 25
 MOST_NUMBERED_CELLS = 300
 LONGEST_NAME = 24

@@ -13,6 +13,8 @@ from flight.errors import RunError, SetupError, check_choice, check_count, check
 from flight.evaluation.features import BATCH
 from flight.models.heads import PUBLISHED_HEADS, mlp_head, width_of
 
+__all__ = ["finetune"]
+
 
 def finetune(
     backbone: nn.Module,

@@ -8,6 +8,8 @@ from torch import Tensor
 from flight.core import seeding
 from flight.errors import RunError, SetupError, check_count, check_positive
 
+__all__ = ["linear_predict"]
+
 
 def linear_predict(
     queries: Tensor,
