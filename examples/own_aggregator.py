@@ -1,7 +1,7 @@
 """A stateful aggregator outside the package. Run it in either way:
 
 python examples/own_aggregator.py
-flight train --config-dir examples/conf aggregator=centered_clipping aggregator.radius=0.5
+flight train --config-dir examples/conf aggregator=centered_clipping model=supervised rounds=5
 """
 
 import torch

@@ -209,3 +209,21 @@ def test_server_state_and_sampler_history_resume_bit_for_bit(make, tmp_path):
     assert (
         resumed.metrics["sampling/clients"][1:].tolist() == straight.metrics["sampling/clients"][1:].tolist()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "experiment=bulyan_mnist data.size=28",
+        "experiment=clustered_mnist data.size=28 data.limit=null",
+        "experiment=feddyn_cifar10 data.size=32 data.channels=3 clients_per_round=2",
+        "experiment=clustered_cifar10 data.size=32 data.channels=3 partition.sizes=equal",
+    ],
+)
+def test_a_published_setting_takes_a_step_at_full_model_size(settings, tmp_path):
+    short = ["data=digits", "rounds=1", "local.steps=1", "wandb.mode=disabled", f"output={tmp_path}"]
+    assert main(["train", *settings.split(), *short]) == 0
+    before, after = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert after["updates/accepted"] == after["sampling/distinct"]
+    assert after["test/loss"] != before["test/loss"]

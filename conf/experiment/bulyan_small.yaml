@@ -16,4 +16,5 @@ byzantine:
   scale: 10.0
 local:
   epochs: 1
+  drop_last: true  # a last step on four or five images is noise that a mean of three values keeps
   loop: lean

@@ -71,7 +71,7 @@ def solve(case, method, rounds):
 
 @cases("feddyn", "quadratic")
 def test_feddyn_reaches_the_joint_optimum_of_quadratic_clients(case):
-    path = solve(case, "feddyn", 80 if case["participants_per_round"] != "all" else 40)
+    path = solve(case, "feddyn", 66 if case["participants_per_round"] != "all" else 28)
     close(path[2], case["feddyn"]["global_after_3_rounds"])
     assert (path[-1] - vector(case["optimum"])).norm() < case["feddyn_must_be_within"]
 
