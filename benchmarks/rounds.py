@@ -146,7 +146,7 @@ def seconds_a_round(*ways, repeats):
     return [statistics.median(own) for own in times]
 
 
-def measure(repeats=5):
+def measure(repeats=7):
     clients = clients_of(1000, 60)
     check_that_all_compute_the_same(clients)
     ways = (flight_rounds, bare_rounds, pfl_rounds, flight_rounds_with_folder)
@@ -154,7 +154,7 @@ def measure(repeats=5):
     (trainer,) = seconds_a_round(lambda: flight_rounds(clients, loop="lightning"), repeats=1)
 
     larger = clients_of(20, 600)
-    options = {"batch": 50, "cohort": 20}
+    options = {"rounds": 5, "batch": 50, "cohort": 20}
     fedavg, feddyn = seconds_a_round(
         lambda: flight_rounds(larger, aggregator=FedAvg(), **options),
         lambda: flight_rounds(larger, aggregator=FedDyn(), **options),

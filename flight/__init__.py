@@ -47,7 +47,11 @@ __all__ = [
     "Weights",
     "evaluate_run",
 ]
-_HOMES = {"Federation": "flight.federation", "Result": "flight.result", "evaluate_run": "flight.config.evaluate"}
+_HOMES = {
+    "Federation": "flight.federation",
+    "Result": "flight.result",
+    "evaluate_run": "flight.config.evaluate",
+}
 
 
 def __getattr__(name: str) -> Any:

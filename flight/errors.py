@@ -6,7 +6,16 @@ import signal
 from collections.abc import Iterable
 from numbers import Integral, Real
 
-__all__ = ["FlightError", "Interrupted", "RunError", "SetupError", "check_choice", "check_count", "check_positive", "check_range"]
+__all__ = [
+    "FlightError",
+    "Interrupted",
+    "RunError",
+    "SetupError",
+    "check_choice",
+    "check_count",
+    "check_positive",
+    "check_range",
+]
 
 
 class FlightError(Exception):

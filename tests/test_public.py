@@ -21,7 +21,9 @@ def interface():
         for name in module.__all__:
             value = getattr(module, name)
             unchecked = name in MADE_BY_FLIGHT or name.endswith("Error")
-            found[f"{module.__name__}.{name}"] = [] if unchecked else list(inspect.signature(value).parameters)
+            found[f"{module.__name__}.{name}"] = (
+                [] if unchecked else list(inspect.signature(value).parameters)
+            )
     catalogue = Catalogue()
     found["settings"] = list(flatten(catalogue.compose({})[0]))
     for group, files in catalogue.files.items():

@@ -89,6 +89,11 @@ class Aggregator(Callback, ABC):
     #: True if there is no global model: `weights_for` differs between clients.
     per_client = False
 
+    @property
+    def fewest_clients(self) -> int:
+        """The distinct clients that a round needs. A sampler that can never draw so many is refused."""
+        return 1
+
     @abstractmethod
     def aggregate(self, updates: Iterator[Update], round: "Round") -> Weights | None:
         """Consume the accepted updates, which come in client order and may be none.

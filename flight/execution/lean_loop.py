@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from flight.core.batches import transferred
 from flight.errors import SetupError
@@ -123,7 +124,19 @@ def _step(training: Training, optimizer: Optimizer, clip_norm: float | None) -> 
     if clip_norm is not None:
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         torch.nn.utils.clip_grad_norm_(stepped, clip_norm)
-    optimizer.step()
+    _unprofiled_step(optimizer)
+
+
+def _unprofiled_step(optimizer: Any) -> None:
+    """`optimizer.step()`, without the profiler's wrapper unless that has hooks to run: it slows a tiny step."""
+    step = type(optimizer).step
+    own = vars(optimizer)  # a wrapper around another optimiser may lack these
+    own_hooks = own.get("_optimizer_step_pre_hooks", True) or own.get("_optimizer_step_post_hooks")
+    hooked = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    if hooked or "step" in own or not getattr(step, "hooked", False):
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)
 
 
 def _optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[dict[str, Any]]]:

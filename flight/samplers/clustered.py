@@ -128,7 +128,7 @@ def _first_draws(plan: Plan) -> Draws:
     draws = draws_by_size(plan.sizes, plan.clients_per_round)
     certain = [client for draw in draws if len(draw) == 1 for client in draw]
     most = len(draws) - len(certain) + len(set(certain))
-    if most < (needed := getattr(plan.aggregator, "fewest_clients", 1)):
+    if most < (needed := plan.aggregator.fewest_clients):
         raise SetupError(
             f"{type(plan.aggregator).__name__} needs {needed} distinct clients in a round, but large clients "
             f"fill so many of the {len(draws)} clustered draws that there are at most {most}. "

@@ -133,6 +133,16 @@ def test_the_loops_call_the_hooks_in_the_same_order():
     assert {name for name, *_ in calls} == set(names)
 
 
+def test_an_optimisers_own_hooks_run_in_both_loops():
+    class Clamped(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.register_step_post_hook(lambda *_: self.head.bias.data.zero_())
+            return optimizer
+
+    assert not agree(Clamped()).model.head.bias.any()
+
+
 def test_logged_values_and_metrics_are_reduced_over_the_visit():
     class Logging(Net):
         def __init__(self):
