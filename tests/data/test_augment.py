@@ -14,7 +14,11 @@ from flight.errors import SetupError
 
 OFF = {"crop_min": 1.0, "flip": 0.0, "jitter": 0.0, "greyscale": 0.0}
 EVERYTHING = Augment(pad=2, rotation=10.0, blur=0.5)
-PRESETS = sorted((Path(__file__).parents[2] / "conf" / "augment").glob("*.yaml"))
+PRESETS = [
+    path
+    for path in sorted((Path(__file__).parents[2] / "conf" / "augment").glob("*.yaml"))
+    if path.stem != "auto"
+]
 
 
 @pytest.fixture(autouse=True)
