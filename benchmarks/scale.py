@@ -5,6 +5,7 @@ python benchmarks/scale.py workers   # needs two idle cores
 """
 
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -64,18 +65,37 @@ def memory():
     print(f"Ratio of the peaks: {peaks[1] / peaks[0]:.2f} (target: at most 1.2)")
 
 
-def workers(repeats=2, rounds=4):
+def round_times(workers, rounds=4):
     """BYOL with the small CNN on four clients of 768 images. Wall-clock time, without the first round."""
     data = [ImageSet(torch.randint(256, (768, 3, 32, 32), dtype=torch.uint8)) for _ in range(4)]
-    times = {1: [], 2: []}
+    options = {"workers": workers, "evaluate_every": rounds, "accelerator": "cpu", "progress": False}
+    result = Federation(BYOL(Backbone("cnn"), augment=Augment()), data, **options).fit(rounds)
+    return result.metrics["time/round"][2:].tolist()
+
+
+def beside_another_run():
+    """Two cores may share caches or execution units, and then no program can be twice as fast on them."""
+    other = multiprocessing.get_context("fork").Process(target=round_times, args=(1, 10**6))
+    other.start()
+    try:
+        return round_times(1)
+    finally:
+        other.kill()
+        other.join()
+
+
+def workers(repeats=6):
+    torch.set_num_threads(1)
+    times = [], [], []
     for _ in range(repeats):
-        for count, own in times.items():
-            model = BYOL(Backbone("cnn"), augment=Augment())
-            options = {"workers": count, "evaluate_every": rounds, "accelerator": "cpu", "progress": False}
-            own.extend(Federation(model, data, **options).fit(rounds).metrics["time/round"][2:])
-    one, two = map(statistics.median, times.values())
+        for own, measured in zip(times, (round_times(1), round_times(2), beside_another_run()), strict=True):
+            own.extend(measured)
+    one, two, crowded = map(statistics.median, times)
     print(
         f"One worker {one:.2f} s a round, two {two:.2f} s: {one / two:.2f} times as fast (target: at least 1.6)"
+    )
+    print(
+        f"One worker beside an independent run takes {crowded:.2f} s: these cores allow {2 * one / crowded:.2f}"
     )
 
 
