@@ -83,8 +83,23 @@ def encode(tree: Any) -> bytes:
     return safetensors.torch.save(tensors, metadata={"tree": structure})
 
 
+def weights_file(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """A plain safetensors file. The library shuffles the metadata; sorted, equal weights have one checksum."""
+    content = safetensors.torch.save(tensors, metadata)
+    header, end = _header(content)
+    header["__metadata__"] = dict(sorted(metadata.items()))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, memoryview(content)[end:]])
+
+
+def _header(content: bytes) -> tuple[dict[str, Any], int]:
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), end
+
+
 def decode(content: bytes) -> Any:
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    header, _ = _header(content)
     tensors = safetensors.torch.load(content)
 
     def unpack(value: Any) -> Any:

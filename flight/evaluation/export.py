@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 from torchvision.models import ResNet
 
+from flight.core.codec import weights_file
 from flight.errors import SetupError
 from flight.files import write_atomic, write_json
 from flight.models.backbones import Backbone
@@ -89,9 +89,7 @@ def export_backbone(
         for name, value in backbone.net.state_dict().items()
     }
     if weights.suffix == ".safetensors":
-        content = safetensors.torch.save(
-            state, {key: json.dumps(value) for key, value in description.items()}
-        )
+        content = weights_file(state, {key: json.dumps(value) for key, value in description.items()})
     else:
         torch.save(state, buffer := io.BytesIO())
         content = buffer.getvalue()

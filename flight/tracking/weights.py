@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from flight.core import Callback, Round, Run
+from flight.core.codec import weights_file
 from flight.errors import SetupError, check_count
 from flight.files import write_atomic
 
@@ -70,4 +70,4 @@ def _save(path: Path, state: Mapping[str, Any], backbone: Any, prefix: str | Non
         for name, value in state.items()
         if isinstance(value, Tensor)
     }
-    write_atomic(path, safetensors.torch.save(tensors, metadata))
+    write_atomic(path, weights_file(tensors, metadata))

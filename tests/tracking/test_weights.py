@@ -8,6 +8,7 @@ from flight import SetupError
 from flight.aggregators import Local
 from flight.models import Backbone, SimCLR
 from flight.tracking import SaveEncoder
+from flight.tracking.weights import save_model
 from tests.tiny import assert_same, copied, encoder_model, federation, pictures, under
 
 
@@ -22,6 +23,14 @@ def test_encoders_are_saved_on_schedule_with_their_architecture(tmp_path):
     assert_same(copied(backbone), copied(model.backbone))
     assert_same(under("predictor", load_file(path)), copied(model.predictor))
     assert_same(load_file(tmp_path / "model.safetensors"), copied(model))
+
+
+def test_equal_weights_give_equal_files(tmp_path):
+    model, files = encoder_model(), set()
+    for _ in range(20):
+        save_model(tmp_path / "model.safetensors", model, 3)
+        files.add((tmp_path / "model.safetensors").read_bytes())
+    assert len(files) == 1
 
 
 def test_stand_alone_clients_each_get_their_files(tmp_path):
