@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from flight import SetupError
 from flight.aggregators.robust.bulyan import bulyan
 from flight.aggregators.robust.krum import krum_scores, multi_krum
-from flight.aggregators.robust.order import mean_around_median, median, trimmed_mean
+from flight.aggregators.robust.order import _sorted, mean_around_median, median, trimmed_mean
 from flight.core.distances import squared_distances
 from tests.references import cases
 
@@ -127,6 +127,16 @@ def test_the_result_has_the_type_of_the_updates(dtype):
     aggregate, _ = bulyan(updates, 1)
     assert aggregate.dtype == dtype
     assert torch.equal(aggregate, bulyan(updates.double(), 1)[0].to(dtype))
+
+
+@pytest.mark.parametrize("clients", range(1, 35))
+def test_columns_are_ordered_as_torch_sorts_them(clients):
+    block = (3 * noise(clients, 3000)).round()
+    for seed, value in enumerate([math.nan, math.inf, -math.inf], 1):
+        block[noise(clients, 3000, seed=seed) > 2] = value
+    before = block.clone()
+    torch.testing.assert_close(_sorted(block), before.sort(dim=0).values, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(block, before, atol=0, rtol=0, equal_nan=True)
 
 
 def test_long_updates_give_the_same_as_one_sort_of_everything():

@@ -1,10 +1,14 @@
 """Order statistics of each coordinate. Every public function maps (clients, parameters) to (parameters,)."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from flight.core.columns import Rows, reduce_columns
+
+_NETWORK_ROWS = 32  # up to here, a sorting network over whole rows beats sorting each column
 
 
 def median(rows: Rows) -> Tensor:
@@ -46,9 +50,29 @@ def mean_around_median(rows: Rows, count: int) -> Tensor:
 
 def _sorted(block: Tensor) -> Tensor:
     block = block.to(torch.promote_types(block.dtype, torch.float32))
-    if block.is_cpu:  # NumPy's vectorised sort is several times faster than torch's
+    if not block.is_cpu:
+        return block.sort(dim=0).values
+    if len(block) > _NETWORK_ROWS:  # NumPy's vectorised sort is several times faster than torch's
         return torch.from_numpy(np.sort(block.numpy(), axis=0))
-    return block.sort(dim=0).values
+    ordered = block.clone()
+    rows = ordered.numpy()
+    lower = np.empty_like(rows[0])
+    for low, high in _network(len(rows)):  # this pair of functions sends a NaN to the top, as a sort does
+        np.fmin(rows[low], rows[high], out=lower)
+        np.maximum(rows[low], rows[high], out=rows[high])
+        rows[low] = lower
+    return ordered
+
+
+@cache
+def _network(count: int) -> list[tuple[int, int]]:
+    """The comparisons of Batcher's merge exchange, which sort any `count` values."""
+    steps = [2**power for power in reversed(range((count - 1).bit_length()))]
+    pairs: list[tuple[int, int]] = []
+    for step in steps:
+        for gap, bit in [(step, 0), *((wider - step, step) for wider in steps if wider > step)]:
+            pairs.extend((low, low + gap) for low in range(count - gap) if low & step == bit)
+    return pairs
 
 
 def _middle(ordered: Tensor) -> Tensor:
