@@ -60,7 +60,8 @@ class Progress(Callback):
             seconds = (time.monotonic() - self._started) / (number - self._first) * (rounds - number)
             left = f"{timedelta(seconds=round(seconds))} left"
         if self._bar is None:
-            clients = f"{row['sampling/distinct']} clients" if number else "untrained"
+            count = row.get("sampling/distinct")
+            clients = f"{count} client{'s' * (count != 1)}" if number else "untrained"
             parts = (f"round {number}/{rounds}", clients, scores_text(row), left)
             self._console.print("  ".join(filter(None, parts)))
             return
