@@ -146,19 +146,19 @@ def seconds_a_round(*ways, repeats):
     return [statistics.median(own) for own in times]
 
 
-def measure(repeats=7):
+def measure(repeats=31):
     clients = clients_of(1000, 60)
     check_that_all_compute_the_same(clients)
     ways = (flight_rounds, bare_rounds, pfl_rounds, flight_rounds_with_folder)
     lean, bare, pfl, saved = seconds_a_round(*(lambda way=way: way(clients) for way in ways), repeats=repeats)
-    (trainer,) = seconds_a_round(lambda: flight_rounds(clients, loop="lightning"), repeats=1)
+    (trainer,) = seconds_a_round(lambda: flight_rounds(clients, loop="lightning"), repeats=3)
 
     larger = clients_of(20, 600)
     options = {"rounds": 5, "batch": 50, "cohort": 20}
     fedavg, feddyn = seconds_a_round(
         lambda: flight_rounds(larger, aggregator=FedAvg(), **options),
         lambda: flight_rounds(larger, aggregator=FedDyn(), **options),
-        repeats=repeats,
+        repeats=repeats // 3,
     )
     work = "A round of 100 out of 1,000 small clients"
     rows = [
