@@ -19,6 +19,7 @@ SERVER = 0
 LOOPBACK = "127.0.0.1"
 _IDLE = timedelta(days=30)  # a visit may take any time; a dead peer is noticed by its closed socket
 _FAREWELL_SECONDS = 10
+_LAST_WORD_SECONDS = 2  # for a message to a peer that has said its last, or died
 
 
 class Links:
@@ -42,10 +43,10 @@ class Links:
         else:
             self._group = gloo(store, rank, size, wait)
         self.peers = list(range(1, size)) if rank == SERVER else [SERVER]
-        self._threads = [
-            threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in self.peers
-        ]
-        for thread in self._threads:
+        self._listeners = {
+            peer: threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in self.peers
+        }
+        for thread in self._listeners.values():
             thread.start()
 
     def send(self, peer: int, message: dict[str, Any]) -> None:
@@ -55,18 +56,27 @@ class Links:
     def close(self) -> None:
         for peer in self.peers:
             self._send(peer, b"")
-        for thread in self._threads:
+        for thread in self._listeners.values():
             thread.join(_FAREWELL_SECONDS)
-        if not any(thread.is_alive() for thread in self._threads):
+        if not any(thread.is_alive() for thread in self._listeners.values()):
             self._group = None  # closes the sockets
 
     def _send(self, peer: int, content: bytes) -> None:
-        with signals.deferred(), suppress(RuntimeError):
-            self._group.send([torch.tensor([len(content)])], peer, 0).wait(_IDLE)
-            if content:
-                self._group.send([torch.frombuffer(bytearray(content), dtype=torch.uint8)], peer, 0).wait(
-                    _IDLE
-                )
+        """gloo may never finish a send during which the peer dies, so wait only as long as its listener lives."""
+        parts = [torch.tensor([len(content)])]
+        if content:
+            parts += [torch.frombuffer(bytearray(content), dtype=torch.uint8), _trailer()]
+        writer = threading.Thread(target=self._write, args=(peer, parts), daemon=True)
+        with signals.deferred():
+            writer.start()
+            while writer.is_alive() and self._listeners[peer].is_alive():
+                writer.join(0.1)
+            writer.join(_LAST_WORD_SECONDS)
+
+    def _write(self, peer: int, parts: list[torch.Tensor]) -> None:
+        with suppress(RuntimeError):
+            for part in parts:
+                self._group.send([part], peer, 0).wait(_IDLE)
 
     def _listen(self, peer: int) -> None:
         while True:
@@ -75,7 +85,9 @@ class Links:
                 message: dict[str, Any] = {"ended": None}
                 if length.item():
                     content = torch.empty(int(length), dtype=torch.uint8)
-                    self._group.recv([content], peer, 0).wait(_IDLE)
+                    body = self._group.recv([content], peer, 0)
+                    self._group.recv([_trailer()], peer, 0).wait(_IDLE)
+                    body.wait(_IDLE)
                     message = decode(content.numpy().tobytes())
             except Exception as error:
                 message = {"ended": f"{type(error).__name__}: {error}"}
@@ -84,3 +96,8 @@ class Links:
             self.inbox.put((peer, message))
             if "ended" in message:
                 return
+
+
+def _trailer() -> torch.Tensor:
+    """Follows each body. When a peer dies, gloo fails the receives that have not begun, but not one under way."""
+    return torch.zeros(1, dtype=torch.uint8)
