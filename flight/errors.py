@@ -57,6 +57,11 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise SetupError(f"{name}={value!r}: use a whole number, {least} or more.")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise SetupError(f"{name}={value!r}: use true or false.")
+
+
 def check_positive(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise SetupError(f"{name}={value!r}: use a finite number above 0.")

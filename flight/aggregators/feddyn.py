@@ -10,7 +10,7 @@ from flight.aggregators.latest import LatestModels
 from flight.aggregators.mean import RunningMean
 from flight.aggregators.proximal import Pull
 from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Visit, Weights
-from flight.errors import SetupError, check_choice, check_positive
+from flight.errors import SetupError, check_choice, check_flag, check_positive
 
 EVAL_MODELS = ("round_mean", "all_mean", "server")
 DRIFT = "feddyn_drift"  # in a client's state: the sum of its accepted deltas
@@ -35,8 +35,7 @@ class FedDyn(Aggregator):
     ) -> None:
         check_positive("aggregator.alpha", alpha)
         check_choice("aggregator.eval_model", eval_model, EVAL_MODELS)
-        if not isinstance(size_weighted, bool):
-            raise SetupError(f"aggregator.size_weighted={size_weighted!r}: use true or false.")
+        check_flag("aggregator.size_weighted", size_weighted)
         self.alpha = alpha
         self.size_weighted = size_weighted
         self.eval_model = eval_model

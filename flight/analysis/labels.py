@@ -114,9 +114,8 @@ class Labels:
         """The experiments that differ in `key` from another one with the same `given` settings."""
         peers: dict[str, list[Experiment]] = defaultdict(list)
         for each in self.experiments:
-            idle = each.untrained and key.startswith(
-                "local."
-            )  # how it would have trained is beside the point
+            # How an untrained encoder would have trained is beside the point.
+            idle = each.untrained and key.startswith("local.")
             peers[identity([idle, *(each.settings.get(other) for other in given)])].append(each)
         return [
             each

@@ -29,10 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words and not words[0].startswith("-"):
             parser.error(f"{words[0]} is not a command.{nearest(words[0], COMMANDS)}")
         parser.parse_args(words or ["--help"])
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a name that the terminal cannot show is no failure
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no failure
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = import_module(f"flight.cli.{words[0]}")
     parser = argparse.ArgumentParser(
         f"flight {words[0]}",

@@ -13,8 +13,9 @@ from flight.config.clients import Clients
 from flight.config.entries import checked_entries
 from flight.config.parts import Settings
 from flight.core.describe import content_hash
-from flight.data.checks import check_flag, check_fraction
-from flight.errors import SetupError, check_count
+from flight.data.checks import check_fraction
+from flight.data.subsets import holdout_count
+from flight.errors import SetupError, check_count, check_flag
 from flight.text import (
     AnswerSet,
     Bert,
@@ -174,7 +175,7 @@ def _shards(
         )
     shards = []
     for own, tested in zip(*cuts, strict=True):
-        held = min(max(round(holdout * len(own)), 1), len(own) - 1) if holdout else 0
+        held = holdout_count(len(own), holdout) if holdout else 0
         shards.append([own[: len(own) - held], own[len(own) - held :], tested])
     return shards
 

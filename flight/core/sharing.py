@@ -52,6 +52,12 @@ def statistics_names(model: nn.Module) -> set[str]:
     }
 
 
+def scores_frozen_encoder(model: nn.Module) -> bool:
+    """Whether the encoder that is aggregated and scored only follows another, so that no delta covers it."""
+    encoder = getattr(model, "evaluated_encoder", None)
+    return encoder is not None and not any(parameter.requires_grad for parameter in encoder.parameters())
+
+
 def shared_names(model: nn.Module) -> set[str]:
     shared = tensors_under(model, getattr(model, "shared_modules", ("",)))
     return shared - tensors_under(model, getattr(model, "private_modules", ())) - auxiliary_names(model)

@@ -10,11 +10,6 @@ from typing import Any
 from flight.errors import SetupError
 
 
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise SetupError(f"{name}={value!r}: use true or false.")
-
-
 def check_fraction(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise SetupError(f"{name}={value!r}: use a fraction, at least 0 and below 1.")

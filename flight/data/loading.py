@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flight.data import builtin
 from flight.data.cache import cache_folder
-from flight.data.checks import as_path, check_flag, check_fraction, check_unused, printable
+from flight.data.checks import as_path, check_fraction, check_unused, printable
 from flight.data.folder import read_folder
 from flight.data.forms import Form
 from flight.data.images import LAYOUT_DOUBT, ImageData
@@ -14,7 +14,7 @@ from flight.data.listing import Listing
 from flight.data.manifest import read_manifest
 from flight.data.own import load_listing
 from flight.data.splits import split_source, with_labelled_set
-from flight.errors import SetupError, check_choice, check_count
+from flight.errors import SetupError, check_choice, check_count, check_flag
 
 _OWN = (
     "root",

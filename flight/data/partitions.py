@@ -8,10 +8,10 @@ import numpy as np
 
 from flight.core.seeding import rng
 from flight.data import dirichlet
-from flight.data.checks import check_flag, check_fraction, check_unused, listed
+from flight.data.checks import check_fraction, check_unused, listed
 from flight.data.images import ImageData, ImageSet, refuse_doubtful_layout
-from flight.data.subsets import labelled_subset, shuffled_groups, spread_sample
-from flight.errors import SetupError, check_choice, check_count, check_positive
+from flight.data.subsets import holdout_count, labelled_subset, shuffled_groups, spread_sample
+from flight.errors import SetupError, check_choice, check_count, check_flag, check_positive
 
 _SETTINGS = {
     "iid": (),
@@ -252,7 +252,7 @@ def _hold_out(
         )
     kept, held = [], []
     for part in parts:
-        count = min(max(round(fraction * len(part)), 1), len(part) - 1)
+        count = holdout_count(len(part), fraction)
         chosen = np.zeros(len(part), dtype=bool)
         chosen[spread_sample(labels[part], count, generator)] = True
         kept.append(part[~chosen])

@@ -69,3 +69,8 @@ def _take(
         for group, quota in zip(shuffled_groups(labels, generator), quotas, strict=True)
     ]
     return np.sort(np.concatenate(chosen))
+
+
+def holdout_count(size: int, fraction: float) -> int:
+    """That share of a client's examples, rounded so that at least one is held out and one is kept."""
+    return min(max(round(fraction * size), 1), size - 1)

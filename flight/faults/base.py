@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from flight.core import Callback, Round, Run, Update, seeding
+from flight.core.sharing import scores_frozen_encoder
 from flight.errors import SetupError, check_count
 
 
@@ -43,8 +44,7 @@ class Fault(Callback):
                 f"Under {type(run.plan.aggregator).__name__} clients send nothing, so a faulty one reaches "
                 "nobody. Set byzantine=none, or choose another aggregator."
             )
-        encoder = getattr(run.plan.model, "evaluated_encoder", None)
-        if self.faulty and encoder is not None and not any(p.requires_grad for p in encoder.parameters()):
+        if self.faulty and scores_frozen_encoder(run.plan.model):
             raise SetupError(
                 "A fault changes trained parameters, and the encoder that is aggregated and scored has none, "
                 "so the run would look robust. Use update.aggregate_encoder=online, or byzantine=none."

@@ -1,7 +1,7 @@
 """The usual choice of clients."""
 
 from flight.core import Round, Sampler
-from flight.errors import SetupError
+from flight.errors import check_flag
 
 
 class Uniform(Sampler):
@@ -12,8 +12,7 @@ class Uniform(Sampler):
     """
 
     def __init__(self, unbiased: bool = False) -> None:
-        if not isinstance(unbiased, bool):
-            raise SetupError(f"sampler.unbiased={unbiased!r}: use true or false.")
+        check_flag("sampler.unbiased", unbiased)
         self.unbiased = unbiased
 
     def sample(self, round: Round) -> dict[int, float]:
