@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?= experiment=quickstart
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install run test test-slow lint format bench check-install
+.PHONY: help install run test test-slow same-bits lint format bench check-install
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -24,6 +24,9 @@ test: install ## run the tests, offline
 
 test-slow: install ## run the notebooks, the launchers and a step of each published setting
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+same-bits: install ## train every method here and at REF=<commit>, and compare bit for bit; ONLY="fedema moco"
+	$(BIN)/python -m tests.between_commits $(or $(REF),$(error Name a commit, as in REF=HEAD)) $(ONLY)
 
 lint: install ## ruff, mypy and the layering of imports
 	$(BIN)/ruff check .

@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tests.methods import METHODS, builder
+from flight.core.store import ClientStore
+from flight.tracking import WandbTracker
+from tests.methods import STATEFUL, train
 from tests.tiny import CrashAt, CrashError, assert_same, stored
+
+new_store = ClientStore.__init__
 
 
 def free_port():
@@ -39,16 +43,16 @@ def on_two_ranks(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_straight_a_resumed_and_a_two_worker_run_are_identical(name, tmp_path, on_two_ranks):
-    build = builder(name)
-    build(tmp_path / "straight").fit(6)
-    crashing = build(tmp_path / "resumed")
-    crashing._given.callbacks.append(CrashAt(4))
-    crashing._given.cache_bytes = 0  # so that the unfinished round has written client state
-    with pytest.raises(CrashError):
-        crashing.fit(6)
-    build(tmp_path / "resumed").fit(6)
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_straight_a_resumed_and_a_two_worker_run_are_identical(name, tmp_path, on_two_ranks, monkeypatch):
+    train(name, tmp_path / "straight")
+    with monkeypatch.context() as patch:
+        patch.setattr(WandbTracker, "on_update", CrashAt(4).on_update)
+        # Without a cache, the unfinished round has written client state.
+        patch.setattr(ClientStore, "__init__", lambda self, folder, *_: new_store(self, folder, 0))
+        with pytest.raises(CrashError):
+            train(name, tmp_path / "resumed")
+    train(name, tmp_path / "resumed")
 
     straight = stored(tmp_path / "straight")
     assert straight["clients"] or straight["callbacks"] or name == "bulyan"

@@ -106,21 +106,24 @@ def under(prefix, tensors):
     }
 
 
-def assert_same(a, b, where=""):
-    """Bit for bit, through any nesting."""
+def differences(a, b, where=""):
+    """The places at which two values differ in any bit, through any nesting."""
     if isinstance(a, torch.Tensor):
-        assert a.dtype == b.dtype, where
-        assert torch.equal(a, b), where
+        if a.dtype != b.dtype or not torch.equal(a, b):
+            yield where
     elif isinstance(a, dict | Weights):
-        assert set(a) == set(b), where
+        yield from (f"{where}/{key} is on one side only" for key in set(a) ^ set(b))
         for key in a:
-            assert_same(a[key], b[key], f"{where}/{key}")
-    elif isinstance(a, list | tuple):
-        assert len(a) == len(b), where
+            yield from differences(a[key], b[key], f"{where}/{key}") if key in b else ()
+    elif isinstance(a, list | tuple) and len(a) == len(b):
         for index, (left, right) in enumerate(zip(a, b, strict=True)):
-            assert_same(left, right, f"{where}/{index}")
-    else:
-        assert a.tolist() == b.tolist() if hasattr(a, "tolist") else a == b, f"{where}: {a} and {b}"
+            yield from differences(left, right, f"{where}/{index}")
+    elif a.tolist() != b.tolist() if hasattr(a, "tolist") else isinstance(a, list | tuple) or a != b:
+        yield f"{where}: {a} and {b}"
+
+
+def assert_same(a, b):
+    assert list(differences(a, b)) == []
 
 
 def rows_of(folder):
@@ -139,7 +142,7 @@ def outcome(result):
     return {"model": copied(result.model), "rows": untimed(result._run.rows)}
 
 
-def stored(folder):
+def stored(folder, finished=True):
     """All that a run has left in its folder, timings aside."""
     checkpoint = Checkpoints(folder / "checkpoints").newest()
     clients = {
@@ -147,11 +150,12 @@ def stored(folder):
         for key, (round, _) in checkpoint.clients.items()
     }
     final = [*folder.glob("model.safetensors"), *folder.glob("clients/*.safetensors")]
-    assert final
+    assert final or not finished
+    final += folder.glob("encoders/**/*.safetensors")
     return {
         "weights": checkpoint.weights,
         "callbacks": checkpoint.callbacks,
         "clients": clients,
         "rows": untimed(rows_of(folder)),
-        "final": {path.name: load_file(path) for path in final},
+        "final": {str(path.relative_to(folder)): load_file(path) for path in final},
     }

@@ -1,0 +1,80 @@
+"""Trains every method here and at another commit, and compares all that the runs leave with torch.equal.
+
+Each stateful method is also stopped halfway by that commit and continued here. Run it as `make same-bits REF=...`.
+"""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.methods import METHODS, STATEFUL, write_text_inputs
+from tests.tiny import differences, stored
+
+ROOT = Path(__file__).parents[1]
+
+
+def check_out(commit, folder):
+    """That commit's product beside today's list of methods."""
+    archive = subprocess.check_output(["git", "archive", commit, "flight", "conf"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    (folder / "tests").mkdir()
+    for name in ("methods.py", "tiny_text.py"):
+        shutil.copy(ROOT / "tests" / name, folder / "tests")
+    return folder
+
+
+def train(code, place, *words):
+    settings = {"PYTHONPATH": str(code), "FLIGHT_CACHE": str(place / f"cache-{code.name}")}
+    environment = {**os.environ, **settings, "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "tests.methods", *words]
+    done = subprocess.run(command, cwd=place, env=environment, capture_output=True, text=True)
+    for line in done.stderr.splitlines() if done.returncode else ():
+        if line.startswith("Error") or " failed: " in line:
+            print(f"{words[0]}: {line}")
+
+
+def compare(ours, theirs):
+    """What differs between two finished runs."""
+    try:
+        return list(differences(stored(ours), stored(theirs)))
+    except (AssertionError, AttributeError):
+        return ["one of the runs did not finish"]
+
+
+def main(commit, names):
+    stateful = [name for name in names if name in STATEFUL]
+    with tempfile.TemporaryDirectory(prefix="flight-same-bits-") as folder:
+        place = Path(folder)
+        old = check_out(commit, place / "code")
+        write_text_inputs(place)
+
+        def stop_there_and_continue_here():
+            train(old, place, "continued", *stateful, "--half")
+            train(ROOT, place, "continued", *stateful)
+
+        with ThreadPoolExecutor(2) as pool:
+            tasks = [pool.submit(train, old, place, "there", *names)]
+            tasks.append(pool.submit(train, ROOT, place, "here", *names))
+            tasks += [pool.submit(stop_there_and_continue_here)] if stateful else []
+            for task in tasks:
+                task.result()
+        found = {name: compare(place / "here" / name, place / "there" / name) for name in names}
+        for name in stateful:
+            found[f"{name}, continued"] = compare(place / "continued" / name, place / "here" / name)
+    for name, lines in found.items():
+        more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
+        print(f"{name:36} {f'DIFFERS: {lines[0]}{more}' if lines else 'same'}")
+    differing = sum(map(bool, found.values()))
+    print(f"{differing} of {len(found)} runs differ from {commit}.")
+    return int(differing > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], sys.argv[2:] or list(METHODS)))

@@ -1,0 +1,59 @@
+"""stopped/ and names.json were written by the first release. They must never be regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from flight.analysis import read_runs
+from flight.config.catalogue import Catalogue
+from flight.config.compose import load_settings
+from flight.config.naming import run_folder
+from tests.methods import HALF, train
+from tests.tiny import assert_same, differences, rows_of, stored
+
+STOPPED = Path(__file__).with_name("stopped")
+NAMES = json.loads(Path(__file__).with_name("names.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*began from other initial weights")
+@pytest.mark.parametrize("name", sorted(path.name for path in STOPPED.iterdir()))
+def test_a_stopped_run_continues_to_where_a_straight_one_ends(name, tmp_path):
+    old, new = shutil.copytree(STOPPED / name, tmp_path / "old"), tmp_path / "new"
+    train(name, new, half=True)
+    rounds_alike = not any(differences(*(stored(run, finished=False) for run in (old, new))))
+    for folder in (old, straight := tmp_path / "straight"):
+        train(name, folder)
+    assert rows_of(old)[: HALF + 1] == rows_of(STOPPED / name)  # timings included, so they were not run again
+    if rounds_alike:
+        assert_same(stored(old), stored(straight))
+    else:  # another processor or another torch wrote the fixture
+        assert stored(old)["clients"].keys() == stored(straight)["clients"].keys()
+        assert stored(old)["callbacks"].keys() == stored(straight)["callbacks"].keys()
+        torch.testing.assert_close(
+            *(steady(stored(run)["final"]) for run in (old, straight)), atol=5e-3, rtol=0.01
+        )
+
+
+def steady(files):
+    """Without what is blind to the loss: Adam turns mere rounding in a bias before BatchNorm into whole steps."""
+    return {
+        file: {name: t for name, t in tensors.items() if not name.endswith(("bias", "running_mean"))}
+        for file, tensors in files.items()
+    }
+
+
+def test_stopped_runs_are_read_whole():
+    for folder in STOPPED.iterdir():
+        assert read_runs(folder).history(unfinished=True)["round"].tolist() == list(range(HALF + 1))
+
+
+def test_every_choice_and_preset_keeps_its_folder_and_its_target():
+    catalogue = Catalogue()
+    for word, released in NAMES.items():
+        group, choice = word.split("=")
+        settings = load_settings({group: choice}, catalogue)
+        assert run_folder(settings).name == released["folder"], word
+        assert "target" not in released or settings[group]["_target_"] == released["target"], word
