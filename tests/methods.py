@@ -231,7 +231,8 @@ def train(name, folder, half=False):
 
     with mock.patch.object(WandbTracker, "on_row", interrupt) if half else nullcontext():
         if isinstance(METHODS[name], str):
-            assert main(["train", *METHODS[name].split(), f"output={folder}"]) == (130 if half else 0)
+            status, expected = main(["train", *METHODS[name].split(), f"output={folder}"]), 130 if half else 0
+            assert status == expected, f"The command's exit status is {status}."
             return
         torch.manual_seed(0)
         model, data, parts = METHODS[name]()

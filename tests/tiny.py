@@ -154,7 +154,7 @@ def stored(folder, finished=True):
     final += folder.glob("encoders/**/*.safetensors")
     return {
         "weights": checkpoint.weights,
-        "callbacks": checkpoint.callbacks,
+        "callbacks": {name: state for name, state in checkpoint.callbacks.items() if state},
         "clients": clients,
         "rows": untimed(rows_of(folder)),
         "final": {str(path.relative_to(folder)): load_file(path) for path in final},

@@ -32,6 +32,14 @@ class Described:
         return dict(list(bound.arguments.items())[1:])
 
 
+def stored_name(kind: Any) -> str:
+    """What runs call a class. One that is renamed keeps its runs by giving its old name as `stored_name`.
+
+    A subclass does not inherit it.
+    """
+    return vars(kind).get("stored_name", kind.__name__)
+
+
 def describe(value: Any) -> Any:
     """Reduce a value to what YAML and JSON hold. An object that cannot be looked into leaves its name."""
     if isinstance(value, np.generic):
@@ -43,7 +51,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         return f"{tuple(value.shape)} {content_hash(value)}"
     if isinstance(value, Described):
-        return {**describe(value.settings()), "name": type(value).__name__}
+        return {**describe(value.settings()), "name": stored_name(type(value))}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -52,7 +60,9 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((describe(item) for item in value), key=json.dumps)
-    return getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, type):
+        return stored_name(value)
+    return getattr(value, "__name__", stored_name(type(value)))
 
 
 def content_hash(*values: Any) -> str:

@@ -1,7 +1,6 @@
 """Keeps a run in its folder, and brings it back."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from flight.core import Callback, LocalTraining, Run
-from flight.core.codec import map_tensors
 from flight.errors import SetupError
 from flight.settings import differences
 from flight.storage import folder as files
 from flight.storage.checkpoint import Checkpoint, Checkpoints
 from flight.storage.identity import check_identity
+from flight.storage.states import load_states, states_of
 from flight.tracking.weights import save_model
 
 
@@ -63,9 +62,7 @@ class Archive:
         run.weights, run.stop_reason = saved.weights.to(run.device), saved.stop_reason
         run.summary.update(saved.summary)
         run.store.reset(self.checkpoints.clients, saved.clients)
-        for name, callback in _named(callbacks).items():
-            if name in saved.callbacks:
-                callback.load_state_dict(map_tensors(saved.callbacks[name], lambda t: t.to(run.device)))
+        load_states(callbacks, saved.callbacks, run.device)
         if not run.done and (changes := differences(saved.environment, self._environment)):
             warnings.warn(
                 f"The run goes on, but not to the same bits as it would have: {'; '.join(changes)}.",
@@ -90,11 +87,10 @@ class Archive:
         """The row goes first: one that no checkpoint follows is dropped when the run continues."""
         files.append_row(self.folder, row)
         run.store.flush()
-        states = {name: callback.state_dict() for name, callback in _named(callbacks).items()}
         checkpoint = Checkpoint(
             round=row["round"],
             weights=run.weights,
-            callbacks={name: state for name, state in states.items() if state},
+            callbacks=states_of(callbacks),
             clients=run.store.files,
             initial=self._initial,
             schedule_rounds=run.plan.schedule_rounds,
@@ -115,14 +111,3 @@ class Archive:
             return
         for client in range(run.plan.clients):
             save_model(self.folder / "clients" / f"{client}.safetensors", run.evaluated_model(client), round)
-
-
-def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """By class and not by position, so that monitors may come and go between restarts."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        kind = type(callback).__name__
-        named[f"{kind}.{seen[kind]}"] = callback
-        seen[kind] += 1
-    return named

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import LightningModule
 
 from flight.core.batches import fingerprint
-from flight.core.describe import content_hash, describe
+from flight.core.describe import content_hash, describe, stored_name
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
 from flight.settings import differences, essential
@@ -26,11 +27,14 @@ def describe_module(model: LightningModule) -> dict[str, Any]:
         (name, tuple(t.shape), str(t.dtype), t.requires_grad) for name, t in named_tensors(model).items()
     ]
     layers = [
-        (type(layer).__name__, {key: value for key, value in vars(layer).items() if _is_setting(key, value)})
+        (
+            stored_name(type(layer)),
+            {key: value for key, value in vars(layer).items() if _is_setting(key, value)},
+        )
         for layer in list(model.modules())[1:]
     ]
     found = {
-        "name": type(model).__name__,
+        "name": stored_name(type(model)),
         "layers": content_hash(shapes, layers),
         "optimizer": _optimizer(model),
     }
@@ -71,9 +75,33 @@ def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
     """Evaluation data may be added or left out, but not exchanged."""
     optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED)}
     old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
-    if lines := differences(old, new):
+    if lines := differences(old, _without_new_defaults(old, new, {})):
         listed = "".join(f"\n  {line}" for line in lines)
         raise SetupError(
             f"{folder} holds a run with other settings or data:{listed}\n"
             "Go back to those to continue it, or name another `output` to start a new run."
         )
+
+
+def _without_new_defaults(old: Any, new: Any, defaults: Mapping[str, Any]) -> Any:
+    """`new` without the keys that a later torch has added to its optimisers and left at their defaults."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [_without_new_defaults(a, b, defaults) for a, b in zip(old, new, strict=True)]
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    kept = {}
+    for key, value in new.items():
+        section, dot, option = key.rpartition(".")
+        known = _torch_defaults(str(new.get(f"{section}{dot}name"))) or defaults
+        if key in old:
+            kept[key] = _without_new_defaults(old[key], value, known)
+        elif option not in known or known[option] != value:
+            kept[key] = value
+    return kept
+
+
+def _torch_defaults(name: str) -> dict[str, Any]:
+    kind = vars(torch.optim).get(name)
+    if not (isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]):
+        return {}
+    return describe(kind([torch.zeros(1, 1)]).defaults)  # type: ignore[call-arg]
