@@ -146,7 +146,7 @@ class Fitting:
         given = self.given
         expected = given.non_finite == "auto" and any(callback.expects_faults for callback in given.callbacks)
         exclude = expected or given.non_finite == "exclude"
-        loop = RoundLoop(run, given.sampler, given.callbacks, exclude)
+        loop = RoundLoop(run, given.sampler, given.aggregator, given.callbacks, exclude)
         while not run.done:
             signals.check()
             row = loop.play()

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
+from flight.core.contracts import ServesBatches, offers, traits
 from flight.core.sharing import shared_names, statistics_names
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_count
@@ -96,7 +97,7 @@ def check_datasets(name: str, datasets: Any, count: int | None = None) -> list[A
 
 
 def check_dataset(name: str, data: Any) -> Any:
-    indexed = hasattr(data, "__getitem__") or hasattr(data, "get_batch")
+    indexed = hasattr(data, "__getitem__") or offers(data, ServesBatches)
     if isinstance(data, DataLoader | IterableDataset) or not indexed or not hasattr(data, "__len__"):
         raise SetupError(
             f"{name} is a {type(data).__name__}: give a data set with a length and indices. flight does the batching."
@@ -107,7 +108,7 @@ def check_dataset(name: str, data: Any) -> Any:
 def check_sizes(sizes: Sequence[int], model: LightningModule, local: LocalTraining) -> None:
     """Refuse clients that could take no step, which would otherwise count without having trained."""
     normalises = any(isinstance(layer, _BatchNorm) and layer.training for layer in model.modules())
-    least = max(getattr(model, "smallest_batch", 1), 2 if normalises else 1)
+    least = max(traits(model).smallest_batch, 2 if normalises else 1)
     why = f"{type(model).__name__} needs batches of at least {least}"
     if local.batch_size < least:
         raise SetupError(f"local.batch_size={local.batch_size}, but {why}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flight.core import Callback, ClientRule, Round, Run, Sampler, Update
+from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update
 from flight.core.finite import acceptable, is_finite
 from flight.core.rule import overrides
 from flight.core.store import OWN
@@ -16,6 +16,7 @@ from flight.errors import RunError, SetupError, check_range
 class RoundLoop:
     run: Run
     sampler: Sampler
+    aggregator: Aggregator
     callbacks: Sequence[Callback]
     exclude_non_finite: bool
 
@@ -44,9 +45,8 @@ class RoundLoop:
         updates = round.visits()
         for callback in self.callbacks:
             updates = callback.transform_updates(updates, round)
-        accepted: list[int] = []
-        updates = self._accept(updates, round, accepted)
-        weights = run.plan.aggregator.aggregate(updates, round)
+        updates = self._accept(updates, round)
+        weights = self.aggregator.aggregate(updates, round)
         for _ in updates:  # clients train even if the aggregator does not look at them
             pass
         if weights is not None:
@@ -55,7 +55,7 @@ class RoundLoop:
                     f"The aggregate of round {round.number} is not finite. Lower the learning rate."
                 )
             run.weights = weights
-        self._after_aggregate(round, accepted)
+        self._after_aggregate(round)
         round.log("time/round", time.perf_counter() - started)
 
     def _sample(self, round: Round) -> dict[int, float]:
@@ -68,9 +68,9 @@ class RoundLoop:
             raise SetupError(f"{name} gave no client any weight in round {round.number}.")
         return cohort
 
-    def _accept(self, updates: Iterator[Update], round: Round, accepted: list[int]) -> Iterator[Update]:
+    def _accept(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         """Let the finite updates through, and keep their clients' new state."""
-        run, rejected = self.run, []
+        run, accepted, rejected = self.run, round.accepted, round.rejected
         for update in updates:
             if not acceptable(update, run.plan.initial):
                 if not self.exclude_non_finite:
@@ -91,11 +91,11 @@ class RoundLoop:
         if rejected:
             round.log("updates/rejected_clients", rejected)
 
-    def _after_aggregate(self, round: Round, accepted: list[int]) -> None:
+    def _after_aggregate(self, round: Round) -> None:
         store = self.run.store
         rules = [rule for rule in self.run.plan.rules if overrides(rule, ClientRule, "after_aggregate")]
         logged: dict[int, dict[str, float]] = {}
-        for client in accepted if rules else ():
+        for client in round.accepted if rules else ():
             state, logged[client] = store.get(client) or {}, {}
             had_state = bool(state)
             for rule in rules:
@@ -108,5 +108,5 @@ class RoundLoop:
         started, round.evaluating = time.perf_counter(), True
         for callback in self.callbacks:
             callback.on_evaluate(round)
-        round.evaluating = False
+        round.evaluating, round.evaluated = False, True
         round.log("time/evaluation", time.perf_counter() - started)

@@ -9,6 +9,7 @@ from flight.analysis.measures import Measure
 from flight.analysis.record import is_number
 from flight.analysis.table import Cell, Column, Row, Table
 from flight.errors import SetupError, check_count
+from flight.metrics import direction
 
 
 def choose_measures(
@@ -115,7 +116,7 @@ def _check(
     if target is not None and not is_number(target):
         raise SetupError(f"target={target!r}: use a finite number.")
     if best is not None:
-        if not best.startswith("val/") or not metrics.direction(best):
+        if not best.startswith("val/") or not direction(best):
             raise SetupError(
                 f"best={best}: use a validation score such as val/top1. Test data picks no round."
             )

@@ -8,6 +8,7 @@ from flight.config.clients import Clients
 from flight.config.naming import group_name
 from flight.config.parts import Settings
 from flight.core import Callback, ClientRule, Round, Run
+from flight.core.contracts import HasBackbone, offers
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping, KNNMonitor
 from flight.evaluation.collapse import CollapseMonitor
@@ -84,7 +85,7 @@ def _callbacks(settings: Settings, clients: Clients) -> list[Callback]:
     stopping = settings["early_stopping"]
     if stopping["patience"] is not None:
         callbacks.append(EarlyStopping(**{key: value for key, value in stopping.items() if key != "every"}))
-    has_backbone = hasattr(clients.model, "backbone") and settings["model"]["name"] not in PER_CLIENT_MODELS
+    has_backbone = offers(clients.model, HasBackbone) and settings["model"]["name"] not in PER_CLIENT_MODELS
     if settings["save"]["every"] is not None and (has_backbone or settings["save"]["predictor"]):
         callbacks.append(SaveEncoder(**settings["save"]))
     tracking = {**settings["wandb"], "group": settings["wandb"]["group"] or group_name(settings)}

@@ -4,13 +4,14 @@ from flight.config import parts
 from flight.config.clients import Clients
 from flight.config.parts import Settings
 from flight.core import seeding
+from flight.core.contracts import traits
 from flight.errors import SetupError
 
 
 def build_clients(settings: Settings) -> Clients:
     data = parts.build_data(settings)
     name = settings["model"]["name"]
-    uses_labels = getattr(parts.target(settings, "model"), "uses_labels", True)
+    uses_labels = traits(parts.target(settings, "model")).uses_labels
     if uses_labels and not data.train.labelled:
         raise SetupError(
             f"model={name} needs a label for every training image, and some have none. "

@@ -9,6 +9,7 @@ from flight.config.clients import Clients
 from flight.config.multitask_images import build_image_clients
 from flight.config.parts import Settings
 from flight.core import LocalTraining, Run
+from flight.core.contracts import traits
 from flight.errors import SetupError
 
 
@@ -17,7 +18,7 @@ class Pooled(Local):
 
     def setup(self, run: Run) -> None:
         plan = run.plan
-        tasks = {getattr(plan.new_model(client), "task_name", None) for client in range(plan.clients)}
+        tasks = {traits(plan.new_model(client)).task_name for client in range(plan.clients)}
         if len(tasks) < plan.clients:
             raise SetupError(
                 "aggregator=pooled joins the clients of each task under model=multitask or model=text. "

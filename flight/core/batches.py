@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch.core.hooks import DataHooks
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from flight.core import seeding
+from flight.core.contracts import Fingerprinted, GivesTensors, MovesToDevice, ServesBatches, offers
 from flight.core.describe import content_hash
 
 Fetch = Callable[[Tensor], Any]
@@ -18,7 +20,7 @@ _SAMPLED = 32  # items of an opaque data set that enter its fingerprint
 
 def fetcher(data: Any) -> Fetch:
     """A function from a vector of indices to a batch. A data set may supply it as its `get_batch` method."""
-    if callable(getattr(data, "get_batch", None)):
+    if offers(data, ServesBatches):
         return data.get_batch
     if type(data) is TensorDataset:
         return lambda rows: [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
@@ -35,7 +37,7 @@ def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, 
     """(batch, its size) over `rows`. Tiny batches of tensors are gathered several at a time, then sliced."""
     fetch = fetcher(data)
     if 2 * batch_size > _GATHERED or not (
-        type(data) is TensorDataset or getattr(data, "gives_tensors", False)
+        type(data) is TensorDataset or (offers(data, GivesTensors) and data.gives_tensors)
     ):
         yield from ((fetch(part), part.shape[0]) for part in rows.split(batch_size))
         return
@@ -48,11 +50,9 @@ def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, 
 
 def place(data: Any, device: torch.device) -> Any:
     """The data set on the device, if it knows how to get there."""
-    return (
-        data.to(device)
-        if device.type != "cpu" and hasattr(data, "get_batch") and hasattr(data, "to")
-        else data
-    )
+    if device.type != "cpu" and offers(data, ServesBatches) and offers(data, MovesToDevice):
+        return data.to(device)
+    return data
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -63,7 +63,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def transferred(model: Any, batch: Any, device: torch.device) -> Any:
     """A batch after a LightningModule's three transfer hooks, in which it may well normalise its inputs."""
-    if not hasattr(model, "transfer_batch_to_device"):
+    if not isinstance(model, DataHooks):
         return batch
     batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), device, 0)
     return model.on_after_batch_transfer(batch, 0)
@@ -87,7 +87,7 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Tensor | None]:
 
 def fingerprint(data: Any) -> str:
     """A hash of a data set: of everything where it lies in tensors, else of its length and some items."""
-    if hasattr(data, "fingerprint"):
+    if offers(data, Fingerprinted):
         return str(data.fingerprint())
     if type(data) is TensorDataset:
         return content_hash(*data.tensors)

@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flight.core.describe import Described
 from flight.core.messages import Update
+from flight.core.round import Round
 from flight.core.rule import ClientRule, overrides
+from flight.core.run import Plan, Run
 from flight.core.weights import Weights
-
-if TYPE_CHECKING:
-    from flight.core.round import Round
-    from flight.core.run import Plan, Run
 
 
 class Callback(Described):
@@ -33,36 +31,36 @@ class Callback(Described):
         """The client rules that this callback needs. Called once per `fit`, before `setup`."""
         return ()
 
-    def setup(self, run: "Run") -> None:
+    def setup(self, run: Run) -> None:
         """Refuse what cannot work and set the initial state. A checkpoint is loaded after this."""
 
-    def state_bytes(self, plan: "Plan") -> int:
+    def state_bytes(self, plan: Plan) -> int:
         """Roughly what this callback keeps in the store per client, for the check of disk space."""
         return 0
 
-    def on_fit_start(self, run: "Run") -> None:
+    def on_fit_start(self, run: Run) -> None:
         """The run is about to start or, if `run.rows` has entries, to continue."""
 
-    def on_round_start(self, round: "Round") -> None:
+    def on_round_start(self, round: Round) -> None:
         """The cohort is drawn. Messages sent now go out with the weights."""
 
-    def transform_updates(self, updates: Iterator[Update], round: "Round") -> Iterator[Update]:
+    def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         """Rewrite the stream of updates, keeping client order, before they are checked and aggregated."""
         return updates
 
-    def on_update(self, update: Update, round: "Round") -> None:
+    def on_update(self, update: Update, round: Round) -> None:
         """An accepted update is on its way to the aggregator."""
 
-    def on_evaluate(self, round: "Round") -> None:
+    def on_evaluate(self, round: Round) -> None:
         """Log scores. Called for round 0, every `evaluate_every` rounds, and the last round."""
 
-    def on_round_end(self, round: "Round") -> None:
+    def on_round_end(self, round: Round) -> None:
         """The round is aggregated, committed and, if due, evaluated."""
 
-    def on_row(self, row: Mapping[str, Any], run: "Run") -> None:
+    def on_row(self, row: Mapping[str, Any], run: Run) -> None:
         """The round's row of metrics and its checkpoint are safely stored."""
 
-    def on_fit_end(self, run: "Run") -> None:
+    def on_fit_end(self, run: Run) -> None:
         """The run has ended in any way; `run.status` says how."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,7 +76,7 @@ class Sampler(Callback, ABC):
     affects_results = True
 
     @abstractmethod
-    def sample(self, round: "Round") -> Mapping[int, float]:
+    def sample(self, round: Round) -> Mapping[int, float]:
         """The distinct clients of this round, each with its aggregation weight."""
 
 
@@ -95,16 +93,16 @@ class Aggregator(Callback, ABC):
         return 1
 
     @abstractmethod
-    def aggregate(self, updates: Iterator[Update], round: "Round") -> Weights | None:
+    def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         """Consume the accepted updates, which come in client order and may be none.
 
         Return the next global weights, or None to leave them as they are.
         """
 
-    def weights_for(self, client: int, run: "Run") -> Weights:
+    def weights_for(self, client: int, run: Run) -> Weights:
         """What a client is sent. Every tensor that is not in it stays with the client."""
         return run.weights
 
-    def evaluated_weights(self, client: int | None, run: "Run") -> Weights:
+    def evaluated_weights(self, client: int | None, run: Run) -> Weights:
         """What is scored and saved for a client, or for the global model if `client` is None."""
         return run.weights if client is None else self.weights_for(client, run)

@@ -3,21 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BytesIO
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from flight.core import seeding
 from flight.core.codec import count_bytes
 from flight.core.messages import Job, Update
-from flight.core.rule import ClientRule
 from flight.core.run import Run
+from flight.core.visit import Visit
 from flight.core.weights import Weights
 from flight.errors import SetupError
 from flight.files import plain, write_atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Answers(Protocol):
+    """A client rule, as far as a round knows it."""
+
+    def on_query(self, model: Any, visit: Visit) -> Any: ...
 
 
 class Round:
@@ -28,6 +34,10 @@ class Round:
         cohort: This round's clients in order of id, each with the sampler's aggregation weight.
         row: The metrics logged so far.
         evaluating: True during `on_evaluate`, whose queries do not count as traffic.
+        evaluated: True once this round's evaluation is over.
+        accepted: The clients whose updates have reached the aggregator so far.
+        rejected: Those whose updates were left out for holding NaN or infinity.
+        faulty: Those that simulated faults have taken over. A robust rule must not decide by it.
     """
 
     def __init__(self, run: Run, number: int) -> None:
@@ -35,7 +45,10 @@ class Round:
         self.number = number
         self.cohort: dict[int, float] = {}
         self.row: dict[str, Any] = {"round": number}
-        self.evaluating = False
+        self.evaluating = self.evaluated = False
+        self.accepted: list[int] = []
+        self.rejected: list[int] = []
+        self.faulty: set[int] = set()
         self.bytes_down = self.bytes_up = 0
         self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)
 
@@ -76,9 +89,7 @@ class Round:
         """Have `visit.messages[key]` hold plain data or tensors in the client's visit of this round."""
         self._messages[client][key] = message
 
-    def query(
-        self, rule: ClientRule, clients: Iterable[int], message: Any = None
-    ) -> Iterator[tuple[int, Any]]:
+    def query(self, rule: Answers, clients: Iterable[int], message: Any = None) -> Iterator[tuple[int, Any]]:
         """(client, answer) from `rule.on_query` on each client's evaluated model, without training it.
 
         The rule is one that a callback supplies in `rules`. It finds `message` in `visit.messages["query"]`.
@@ -86,7 +97,7 @@ class Round:
         asked = list(clients)
         return zip(asked, self._ask(rule, [(client, message) for client in asked]), strict=True)
 
-    def share_out(self, rule: ClientRule, messages: Sequence[Any]) -> Iterator[Any]:
+    def share_out(self, rule: Answers, messages: Sequence[Any]) -> Iterator[Any]:
         """The answers of `rule.on_query` on the global model to each message, computed by any worker."""
         return self._ask(rule, [(None, message) for message in messages])
 
@@ -106,7 +117,7 @@ class Round:
             self.bytes_up += update.delta.nbytes + count_bytes(update.buffers)
             yield update
 
-    def _ask(self, rule: ClientRule, tasks: list[tuple[int | None, Any]]) -> Iterator[Any]:
+    def _ask(self, rule: Answers, tasks: list[tuple[int | None, Any]]) -> Iterator[Any]:
         run = self.run
         position = next((i for i, known in enumerate(run.plan.rules) if known is rule), None)
         if position is None:

@@ -1,15 +1,13 @@
 """The client's half of a method."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from lightning import LightningModule
 
 from flight.core.describe import Described
-
-if TYPE_CHECKING:
-    from lightning import LightningModule
-
-    from flight.core.round import Round
-    from flight.core.run import Plan
-    from flight.core.visit import Visit
+from flight.core.round import Round
+from flight.core.run import Plan
+from flight.core.visit import Visit
 
 
 class ClientRule(Described):
@@ -19,37 +17,37 @@ class ClientRule(Described):
     working values in `visit.scratch`, and whatever must outlive the visit in `visit.state`.
     """
 
-    def prepare(self, model: "LightningModule") -> None:
+    def prepare(self, model: LightningModule) -> None:
         """Check or configure flight's copy of a module, before anything is read from it."""
 
-    def setup(self, plan: "Plan") -> None:
+    def setup(self, plan: Plan) -> None:
         """Refuse, with a SetupError, a run that this rule cannot serve."""
 
-    def state_bytes(self, plan: "Plan") -> int:
+    def state_bytes(self, plan: Plan) -> int:
         """Roughly what this rule keeps per client, for the check of disk space."""
         return 0
 
-    def on_receive(self, model: "LightningModule", visit: "Visit") -> None:
+    def on_receive(self, model: LightningModule, visit: Visit) -> None:
         """The model holds the weights sent and the client's own tensors; training has not begun."""
 
-    def on_batch(self, batch: Any, visit: "Visit") -> Any:
+    def on_batch(self, batch: Any, visit: Visit) -> Any:
         """Return the batch to train on. Do not change the given one in place."""
         return batch
 
-    def adjust_gradients(self, model: "LightningModule", visit: "Visit") -> None:
+    def adjust_gradients(self, model: LightningModule, visit: Visit) -> None:
         """Once per optimiser step, after unscaling and before clipping, with autograd off."""
 
-    def on_send(self, model: "LightningModule", visit: "Visit") -> None:
+    def on_send(self, model: LightningModule, visit: Visit) -> None:
         """Training is over; the delta is taken after this."""
 
-    def after_aggregate(self, state: dict[str, Any], client: int, round: "Round") -> dict[str, float] | None:
+    def after_aggregate(self, state: dict[str, Any], client: int, round: Round) -> dict[str, float] | None:
         """On the server, for each accepted client, once `round.weights` are the new ones.
 
         Changes to `state` are kept, and the numbers returned are logged for the client.
         """
         return None
 
-    def on_query(self, model: "LightningModule", visit: "Visit") -> Any:
+    def on_query(self, model: LightningModule, visit: Visit) -> Any:
         """Answer `Round.query`, in evaluation mode and with autograd off. No change is kept."""
         raise NotImplementedError(f"{type(self).__name__} was queried, but has no on_query.")
 

@@ -3,22 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
+from lightning import LightningModule
 
 from flight.core.local import LocalTraining
 from flight.core.messages import Job
-from flight.core.rule import ClientRule
 from flight.core.sharing import auxiliary_names
 from flight.core.store import ClientStore
 from flight.core.visit import PRIVATE
 from flight.core.weights import Weights, named_tensors
 
-if TYPE_CHECKING:
-    from lightning import LightningModule
 
-    from flight.core.callback import Aggregator
+class WeightSource(Protocol):
+    """The aggregator, as far as a run knows it."""
+
+    per_client: bool
+
+    @property
+    def fewest_clients(self) -> int: ...
+
+    def weights_for(self, client: int, run: "Run") -> Weights: ...
+
+    def evaluated_weights(self, client: int | None, run: "Run") -> Weights: ...
 
 
 @dataclass(frozen=True)
@@ -43,12 +51,12 @@ class Plan:
     evaluate_every: int
     local: LocalTraining
     precision: str
-    new_model: Callable[[int], "LightningModule"]
-    model: "LightningModule"
+    new_model: Callable[[int], LightningModule]
+    model: LightningModule
     same_model: bool
     initial: Weights
-    aggregator: "Aggregator"
-    rules: Sequence[ClientRule]
+    aggregator: WeightSource
+    rules: Sequence[Any]
 
     @property
     def clients(self) -> int:
@@ -98,7 +106,7 @@ class Run:
     def done(self) -> bool:
         return self.stop_reason is not None or len(self.rows) > self.plan.rounds
 
-    def evaluated_model(self, client: int | None = None) -> "LightningModule":
+    def evaluated_model(self, client: int | None = None) -> LightningModule:
         """A new module on the CPU, in evaluation mode: the global model, or a client's with its own tensors."""
         model = self.plan.new_model(client or 0)
         own = {} if client is None else (self.store.get(client) or {}).get(PRIVATE, {})

@@ -1,12 +1,6 @@
 """Which of a model's tensors go to the server.
 
-A model may set three attributes, each a sequence of whole module paths or tensor names:
-
-- `shared_modules`: only these are shared. Without it, everything is.
-- `private_modules`: these stay with the client and shape its predictions, as a personal head does.
-- `auxiliary_modules`: these stay with the client and serve training alone, as a target network does.
-
-Buffers that are left out of `state_dict` are auxiliary.
+That follows from its traits. Buffers that are left out of `state_dict` are auxiliary.
 """
 
 from collections.abc import Iterable
@@ -15,6 +9,7 @@ from itertools import chain
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flight.core.contracts import HasEncoder, offers, traits
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, nearest
 
@@ -39,7 +34,7 @@ def tensors_under(model: nn.Module, paths: Iterable[str]) -> set[str]:
 def auxiliary_names(model: nn.Module) -> set[str]:
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     unsaved = {name for name, tensor in named_tensors(model).items() if id(tensor) not in saved}
-    return unsaved | tensors_under(model, getattr(model, "auxiliary_modules", ()))
+    return unsaved | tensors_under(model, traits(model).auxiliary_modules)
 
 
 def statistics_names(model: nn.Module) -> set[str]:
@@ -54,10 +49,10 @@ def statistics_names(model: nn.Module) -> set[str]:
 
 def scores_frozen_encoder(model: nn.Module) -> bool:
     """Whether the encoder that is aggregated and scored only follows another, so that no delta covers it."""
-    encoder = getattr(model, "evaluated_encoder", None)
+    encoder = model.evaluated_encoder if offers(model, HasEncoder) else None
     return encoder is not None and not any(parameter.requires_grad for parameter in encoder.parameters())
 
 
 def shared_names(model: nn.Module) -> set[str]:
-    shared = tensors_under(model, getattr(model, "shared_modules", ("",)))
-    return shared - tensors_under(model, getattr(model, "private_modules", ())) - auxiliary_names(model)
+    shared = tensors_under(model, traits(model).shared_modules)
+    return shared - tensors_under(model, traits(model).private_modules) - auxiliary_names(model)

@@ -9,6 +9,7 @@ import torch
 
 from flight.core import Callback, ClientRule, Round, Run, Visit
 from flight.core.batches import fetcher, inputs_and_labels, transferred
+from flight.core.contracts import Projects, offers
 from flight.errors import check_count
 from flight.evaluation.features import BATCH, check_encodes, effective_rank, spread
 
@@ -71,7 +72,7 @@ class _Probe(ClientRule):
                 inputs, _ = inputs_and_labels(transferred(model, fetcher(data)(rows), visit.device))
                 parts.append(model.encode(inputs[0] if isinstance(inputs, list | tuple) else inputs))
         outputs = {"features": torch.cat(parts)}
-        if callable(getattr(model, "project", None)):
+        if offers(model, Projects):
             outputs["projection"] = model.project(outputs["features"])
         measures = (spread, effective_rank)
         return {

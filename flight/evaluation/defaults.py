@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flight.core import Callback
+from flight.core.contracts import Encodes, offers, traits
 from flight.errors import SetupError
 from flight.evaluation.collapse import CollapseMonitor
 from flight.evaluation.knn_monitor import KNNMonitor
@@ -18,9 +19,7 @@ def default_monitors(
         if any(isinstance(callback, KNNMonitor) for callback in given):
             raise SetupError("knn_data and a KNNMonitor would both log knn/top1: give one of them.")
         monitors.append(KNNMonitor(*scored["knn_data"]))
-    is_encoder = "knn_data" in scored or (
-        hasattr(model, "encode") and not getattr(model, "uses_labels", True)
-    )
+    is_encoder = "knn_data" in scored or (offers(model, Encodes) and not traits(model).uses_labels)
     if is_encoder and not any(isinstance(callback, CollapseMonitor) for callback in given):
         monitors.append(CollapseMonitor(scored["knn_data"][1:] if "knn_data" in scored else data))
     for name, prefix in (("test_data", "test"), ("client_test_data", "test"), ("validation_data", "val")):

@@ -33,16 +33,16 @@ class EarlyStopping(Callback):
             self._refuse(round)  # in round 0, before any training
 
     def on_round_end(self, round: Round) -> None:
-        if "time/evaluation" not in round.row:
+        if not round.evaluated:
             return
         if self.monitor not in round.row:
             self._refuse(round)
-        rows = [
-            row for row in (*round.run.rows, round.row) if "time/evaluation" in row and self.monitor in row
-        ]
+        every, scored_only = round.run.plan.evaluate_every, self.monitor.startswith("val/")
+        earlier = (row for row in round.run.rows if scored_only or row["round"] % every == 0)
+        rows = [*(row for row in earlier if self.monitor in row), round.row]
         bar, waited = None, 0
         for row in rows:
-            if row["round"] % round.run.plan.evaluate_every:
+            if row["round"] % every:
                 continue  # evaluated only for being last, and the run may since have been extended
             value = row[self.monitor]
             if value is not None and (bar is None or self._sign * (value - bar) > self.min_delta):

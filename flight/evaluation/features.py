@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from flight.core.batches import in_order, inputs_and_labels, place, transferred
+from flight.core.contracts import Encodes, Projects, offers
 from flight.errors import SetupError
 
 BATCH = 256
@@ -14,8 +15,9 @@ LAYERS = ("backbone", "projector")
 
 
 def check_encodes(model: Any, layer: str = "backbone") -> None:
-    for method in ("encode", "project") if layer == "projector" else ("encode",):
-        if not callable(getattr(model, method, None)):
+    needed: dict[str, type] = {"encode": Encodes, **({"project": Projects} if layer == "projector" else {})}
+    for method, contract in needed.items():
+        if not offers(model, contract):
             raise SetupError(
                 f"Scoring the {layer}'s features needs a method `{method}`, which {type(model).__name__} lacks. "
                 "`encode` maps a batch to (batch, width), and `project` maps that on."

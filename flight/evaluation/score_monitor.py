@@ -8,6 +8,7 @@ from typing import Any
 from lightning import LightningModule
 
 from flight.core import Callback, ClientRule, Round, Run, Visit
+from flight.core.contracts import traits
 from flight.errors import SetupError
 from flight.evaluation.scoring import check_scorable, score
 
@@ -61,4 +62,4 @@ class _Probe(ClientRule):
 
     def on_query(self, model: LightningModule, visit: Visit) -> tuple[str | None, dict[str, float]]:
         data = self.datasets[0 if self.common else visit.client or 0]
-        return getattr(model, "task_name", None), score(model, data, self.prefix, visit)
+        return traits(model).task_name, score(model, data, self.prefix, visit)

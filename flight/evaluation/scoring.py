@@ -11,6 +11,7 @@ from torchmetrics.functional.classification import multiclass_stat_scores
 
 from flight.core import Visit
 from flight.core.batches import in_order, inputs_and_labels, place, transferred
+from flight.core.contracts import Classifies, Encodes, offers, traits
 from flight.core.recorder import Recorder
 from flight.core.rule import overrides
 from flight.errors import SetupError
@@ -19,7 +20,7 @@ from flight.evaluation.knn import knn_accuracy
 
 
 def check_scorable(model: LightningModule, prefix: str) -> None:
-    if not (_stage(model, prefix) or _classifies(model) or (prefix == "val" and hasattr(model, "encode"))):
+    if not (_stage(model, prefix) or _classifies(model) or (prefix == "val" and offers(model, Encodes))):
         raise SetupError(
             f"{type(model).__name__} cannot be scored as {prefix}/...: it needs a `forward` that gives logits, or a "
             "`test_step` that logs. For an encoder, give knn_data instead."
@@ -34,7 +35,7 @@ def score(model: Any, data: Any, prefix: str, visit: Visit) -> dict[str, float]:
     """
     data, stage = place(data, visit.device), _stage(model, prefix)
     scores = _by_step(model, data, prefix, stage, visit) if stage else {}
-    if f"{prefix}/top1" not in scores and _classifies(model) and (not stage or hasattr(model, "classes")):
+    if f"{prefix}/top1" not in scores and _classifies(model) and (not stage or offers(model, Classifies)):
         scores = {**_by_logits(model, data, prefix, visit.device), **scores}
     if not scores and not stage and not _classifies(model):
         (queries, truth), (bank, labels) = (extract(model, part, visit.device) for part in (data, visit.data))
@@ -54,7 +55,7 @@ def _stage(model: LightningModule, prefix: str) -> str | None:
 
 
 def _classifies(model: LightningModule) -> bool:
-    return overrides(model, LightningModule, "forward") and getattr(model, "uses_labels", True)
+    return overrides(model, LightningModule, "forward") and traits(model).uses_labels
 
 
 def _by_step(model: Any, data: Any, prefix: str, stage: str, visit: Visit) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from flight.core.contracts import ReceivesWeights, offers
 from flight.core.rule import overrides
 from flight.core.weights import Layout, Weights, named_tensors
 from flight.errors import SetupError
@@ -18,7 +19,7 @@ class LiveModel:
 
     def __init__(self, model: LightningModule, device: torch.device, compiled: bool) -> None:
         self.model = model.to(device)
-        self.greets = hasattr(model, "on_weights_received")
+        self.greets = offers(model, ReceivesWeights)
         if compiled:
             for child in model.children():
                 child.compile()

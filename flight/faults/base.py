@@ -51,8 +51,8 @@ class Fault(Callback):
             )
 
     def on_round_start(self, round: Round) -> None:
-        of_other_faults = round.row.get("byzantine/clients", [])
-        round.log("byzantine/clients", sorted(self.faulty.intersection(round.cohort).union(of_other_faults)))
+        round.faulty |= self.faulty.intersection(round.cohort)
+        round.log("byzantine/clients", sorted(round.faulty))
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         for update in updates:

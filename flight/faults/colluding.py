@@ -27,7 +27,7 @@ class Colluding(Fault, ABC):
             yield from updates
             return
         held = list(updates)
-        faulty = self.faulty.union(round.row["byzantine/clients"])
+        faulty = self.faulty.union(round.faulty)
         honest = [update.delta for update in held if update.client not in faulty and is_finite(update.delta)]
         forged = self.forge(honest) if honest else None
         for update in held:

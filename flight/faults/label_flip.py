@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flight.core import ClientRule, Round, Run, Visit, seeding
 from flight.core.batches import fetcher, inputs_and_labels
+from flight.core.contracts import traits
 from flight.errors import SetupError, check_count
 from flight.faults.base import Fault
 
@@ -42,12 +43,12 @@ class LabelFlip(Fault):
                 _flipped(fetcher(plan.data[client])(torch.arange(1)), self._classes[client])
 
     def _classes_of(self, model: nn.Module) -> int:
-        if not getattr(model, "uses_labels", True):
+        if not traits(model).uses_labels:
             raise SetupError(
                 f"byzantine=label_flip would change nothing, because {type(model).__name__} reads no labels. "
                 "Use model=supervised, or another fault."
             )
-        classes = self.classes or getattr(model, "classes", None)
+        classes = self.classes or traits(model).classes
         if not isinstance(classes, int):
             raise SetupError(
                 f"byzantine=label_flip needs the number of classes, and {type(model).__name__}.classes does "

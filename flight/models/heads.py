@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from flight.core.contracts import HasWidth, offers
 from flight.errors import SetupError, check_count
 
 SMALL_HEADS = (256, 64)
@@ -15,7 +16,7 @@ def mlp_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 def width_of(backbone: nn.Module) -> int:
-    width = getattr(backbone, "width", None)
+    width = backbone.width if offers(backbone, HasWidth) else None
     if not isinstance(width, int):
         raise SetupError(f"Give {type(backbone).__name__} an attribute `width`: the length of its features.")
     return width

@@ -104,4 +104,4 @@ def _torch_defaults(name: str) -> dict[str, Any]:
     kind = vars(torch.optim).get(name)
     if not (isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]):
         return {}
-    return describe(kind([torch.zeros(1, 1)]).defaults)  # type: ignore[call-arg]
+    return describe(kind([torch.zeros(1, 1)]).defaults)

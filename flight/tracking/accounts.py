@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from flight.core import Callback, Round, Run, Update
+from flight.core.contracts import HasLabels, offers
 
 
 class Accounts(Callback):
@@ -47,6 +48,7 @@ def _labels(data: Any) -> Tensor | None:
     if isinstance(data, Subset):
         labels = _labels(data.dataset)
         return None if labels is None else labels[torch.as_tensor(data.indices, dtype=torch.long)]
-    labels = data.tensors[-1] if isinstance(data, TensorDataset) else getattr(data, "labels", None)
+    own = data.labels if offers(data, HasLabels) else None
+    labels = data.tensors[-1] if isinstance(data, TensorDataset) else own
     fits = isinstance(labels, Tensor) and labels.shape == (len(data),) and not labels.is_floating_point()
     return labels if fits else None

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from flight.core import Callback, Round, Run
 from flight.core.codec import weights_file
+from flight.core.contracts import HasBackbone, HasEncoder, HasPredictor, Rebuilds, offers
 from flight.errors import SetupError, check_count
 from flight.files import write_atomic
 
 
 def save_model(path: Path, model: nn.Module, round: int) -> None:
     """The module's `state_dict`."""
-    backbone = getattr(model, "backbone", None)
+    backbone = model.backbone if offers(model, HasBackbone) else None
     prefix = next((name for name, module in model.named_modules() if module is backbone), None)
     _save(path, model.state_dict(), backbone, prefix, round)
 
@@ -32,10 +33,11 @@ class SaveEncoder(Callback):
         self.every, self.predictor = every, predictor
 
     def setup(self, run: Run) -> None:
-        for part in ("backbone", "predictor") if self.predictor else ("backbone",):
-            if not isinstance(getattr(run.plan.model, part, None), nn.Module):
-                remedy = "save.predictor=false" if part == "predictor" else "save.every=null"
-                raise SetupError(f"{type(run.plan.model).__name__} has no `{part}` to save. Use {remedy}.")
+        model, name = run.plan.model, type(run.plan.model).__name__
+        if not (offers(model, HasBackbone) and isinstance(model.backbone, nn.Module)):
+            raise SetupError(f"{name} has no `backbone` to save. Use save.every=null.")
+        if self.predictor and not (offers(model, HasPredictor) and isinstance(model.predictor, nn.Module)):
+            raise SetupError(f"{name} has no `predictor` to save. Use save.predictor=false.")
 
     def on_round_end(self, round: Round) -> None:
         run = round.run
@@ -51,7 +53,7 @@ class SaveEncoder(Callback):
 
     def _save(self, path: Path, model: Any, round: int) -> None:
         parts = nn.ModuleDict({"backbone": model.backbone})
-        if hasattr(model, "evaluated_encoder"):
+        if offers(model, HasEncoder):
             parts["projector"] = model.evaluated_encoder.projector
         if self.predictor:
             parts["predictor"] = model.predictor
@@ -62,7 +64,7 @@ def _save(path: Path, state: Mapping[str, Any], backbone: Any, prefix: str | Non
     metadata = {"round": str(round)}
     if prefix is not None:
         metadata["backbone"] = f"{prefix}."
-        if hasattr(backbone, "architecture"):
+        if offers(backbone, Rebuilds):
             metadata["architecture"] = json.dumps(backbone.architecture)
     # Copies, because safetensors refuses tied and channels-last tensors.
     tensors = {

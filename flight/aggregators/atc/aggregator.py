@@ -18,6 +18,7 @@ from flight.aggregators.atc.picture import mixing_picture
 from flight.aggregators.atc.probe import blend, complete
 from flight.aggregators.atc.rule import ORDERS, TARGETS, ATCRule
 from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Weights
+from flight.core.contracts import traits
 from flight.core.store import OWN
 from flight.core.visit import OPTIMIZER, PRIVATE
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
@@ -123,8 +124,8 @@ class ATC(Aggregator):
         self._rankings: dict[int, list[int]] = {}
         self._probe: list[Tensor] | None = None
 
-    def _check_contrast(self, plan: Plan) -> list[str]:
-        """Refuse a Contrast stage that cannot run, and name the methods that it needs of a model."""
+    def _check_contrast(self, plan: Plan) -> list[type]:
+        """Refuse a Contrast stage that cannot run, and name the abilities that it needs of a model."""
         if plan.rounds <= self._assign_rounds:
             return []
         if plan.local.schedule_ends and plan.schedule_rounds <= self._assign_rounds:
@@ -145,9 +146,9 @@ class ATC(Aggregator):
                 "Give it more, or set aggregator.contrast_weight=0."
             )
         if self.probe is None:
-            return ["represent", "probe_inputs"]
+            return [needs.Represents, needs.GivesProbeInputs]
         needs.check_public_probe(plan.model)
-        return ["represent"]
+        return [needs.Represents]
 
     def state_bytes(self, plan: Plan) -> int:
         return plan.initial.nbytes
@@ -286,7 +287,7 @@ class ATC(Aggregator):
 
     def on_fit_end(self, run: Run) -> None:
         played = len(run.rows) - 1
-        has_task = getattr(run.plan.model, "uses_labels", True)
+        has_task = traits(run.plan.model).uses_labels
         if run.status == "finished" and played <= self._assign_rounds and self._assign_rounds and has_task:
             logger.warning(
                 f"The run ended in round {played} of Assign's {self._assign_rounds}, so no client has trained on "

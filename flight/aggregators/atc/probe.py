@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from flight.aggregators.atc.needs import CompletesProbe
 from flight.core import Run
+from flight.core.contracts import offers
 from flight.core.weights import named_tensors
 
 
@@ -43,7 +45,7 @@ def complete(blended: Tensor, run: Run) -> list[Tensor]:
     That method runs on the plain mean of the clients' shared parameters.
     """
     plan = run.plan
-    if not hasattr(plan.model, "complete_probe"):
+    if not offers(plan.model, CompletesProbe):
         return [blended]
     first = plan.aggregator.weights_for(0, run)
     total = first.flat.clone()

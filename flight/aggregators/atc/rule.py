@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from flight.aggregators.atc.contrast import contrastive_loss
+from flight.aggregators.atc.needs import HasObjectives
 from flight.aggregators.atc.probe import padded_alike
 from flight.core import ClientRule, Visit
 from flight.core.batches import in_order, transferred
+from flight.core.contracts import offers
 from flight.core.seeding import seeded
 
 ORDERS = "atc"  # the stage's schedule and, in Assign, the objective and the budget
@@ -31,8 +33,8 @@ class ATCRule(ClientRule):
         orders = visit.messages[ORDERS]
         visit.schedule = orders["schedule"]
         visit.local = replace(visit.local, **orders["budget"])
-        if hasattr(model, "objectives"):
-            model.objective = orders["objective"]
+        if offers(model, HasObjectives):
+            model.objective = orders["objective"]  # type: ignore[attr-defined]
         visit.scratch[TARGETS] = visit.rng("atc probe items")
 
     def adjust_gradients(self, model: Any, visit: Visit) -> None:

@@ -52,7 +52,7 @@ class RobustAggregator(Aggregator):
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         received = list(updates)
         # An update that merely did not arrive says nothing about who is faulty, so it does not lower f.
-        f = max(0, self.f - round.row["updates/rejected"])
+        f = max(0, self.f - len(round.rejected))
         if len(received) < self.needs(f):
             logger.warning(
                 f"Round {round.number} leaves the weights as they were: {type(self).__name__} needs "
