@@ -9,7 +9,7 @@ from lightning import LightningModule
 
 from flight import planning
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
-from flight.execution.hardware import Hardware
+from flight.core.hardware import Hardware
 
 
 @dataclass

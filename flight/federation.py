@@ -11,9 +11,9 @@ from flight import planning
 from flight.aggregators import FedAvg
 from flight.arguments import Arguments
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
+from flight.core.hardware import Hardware
 from flight.errors import SetupError, check_choice, check_count
 from flight.evaluation.defaults import default_monitors
-from flight.execution.hardware import Hardware
 from flight.fitting import Fitting
 from flight.result import Result
 from flight.samplers import Uniform

@@ -8,19 +8,18 @@ from pathlib import Path
 
 from flight import planning
 from flight.arguments import Arguments
-from flight.core import Callback, Plan, Run
+from flight.client.lean_loop import check_lean
+from flight.client.worker import Brief, Worker
+from flight.core import Callback, Plan, Run, signals
 from flight.core.codec import copy_to
+from flight.core.hardware import choose_precision
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution import signals
-from flight.execution.hardware import choose_precision
 from flight.execution.launch import joined
-from flight.execution.lean_loop import check_lean
 from flight.execution.links import SERVER, Links
 from flight.execution.pools import ManyProcesses, OneProcess
 from flight.execution.serve import receive, serve
 from flight.execution.spawn import spawned
-from flight.execution.worker import Brief, Worker
 from flight.provenance import Provenance
 from flight.ranks import find_ranks
 from flight.result import Result

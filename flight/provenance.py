@@ -9,9 +9,9 @@ import torch
 from flight import planning
 from flight.arguments import Arguments
 from flight.core.describe import content_hash, describe
+from flight.core.hardware import numerics
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
-from flight.execution.hardware import numerics
 from flight.settings import INCIDENTAL
 from flight.storage.identity import describe_module, identity
 

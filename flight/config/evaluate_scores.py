@@ -8,9 +8,9 @@ from flight.analysis.record import Record
 from flight.config import evaluate_data
 from flight.config.evaluate_plan import EvaluationPlan
 from flight.config.evaluate_settings import Request
+from flight.core.hardware import Hardware
 from flight.evaluation.encoders import SavedEncoder, encoder_files
 from flight.evaluation.protocols import score
-from flight.execution.hardware import Hardware
 
 
 def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[str, Any]:

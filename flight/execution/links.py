@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from flight.core import signals
 from flight.core.codec import decode, encode
-from flight.execution import signals
 
 SERVER = 0
 LOOPBACK = "127.0.0.1"

@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flight.core import Update, Weights
+from flight.client.worker import Worker
+from flight.core import Update, Weights, signals
 from flight.core.codec import count_bytes, map_tensors
 from flight.core.messages import Job
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution import signals
 from flight.execution.links import SERVER, Links
-from flight.execution.worker import Worker
 
 AHEAD_BYTES = 256 * 2**20  # how far one worker may run ahead of the result that the server needs next
 

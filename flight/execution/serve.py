@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flight.core import Update
+from flight.client.worker import Worker
+from flight.core import Update, signals
 from flight.core.messages import Job
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution import signals
 from flight.execution.links import SERVER, Links
-from flight.execution.worker import Worker
 
 
 def receive(links: Links) -> dict[str, Any] | None:

@@ -16,12 +16,12 @@ import cloudpickle
 import torch
 from torch import distributed
 
+from flight.client.worker import Brief, Worker
+from flight.core import signals
+from flight.core.hardware import Hardware, numerics, set_numerics
 from flight.errors import FlightError, Interrupted, RunError, SetupError
-from flight.execution import signals
-from flight.execution.hardware import Hardware, numerics, set_numerics
 from flight.execution.links import SERVER, Links
 from flight.execution.serve import reporting, serve
-from flight.execution.worker import Brief, Worker
 
 _PATIENCE = timedelta(seconds=60)
 

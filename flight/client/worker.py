@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from lightning import LightningModule
 
-from flight.core import ClientRule, LocalTraining, Plan, Update, Visit, seeding
+from flight.client.lean_loop import train_lean
+from flight.client.live import LiveModel
+from flight.client.stand_in import StandIn
+from flight.client.trainer_loop import train_with_trainer
+from flight.client.training import Training
+from flight.core import ClientRule, LocalTraining, Plan, Update, Visit, seeding, signals
 from flight.core.batches import place
 from flight.core.codec import copy_to, map_tensors, tensors_in
 from flight.core.finite import is_finite, stayed_finite
@@ -16,12 +21,6 @@ from flight.core.messages import Job
 from flight.core.rule import overrides
 from flight.core.visit import EXTRA, OPTIMIZER, PRIVATE
 from flight.errors import FlightError, RunError, SetupError
-from flight.execution import signals
-from flight.execution.lean_loop import train_lean
-from flight.execution.live import LiveModel
-from flight.execution.stand_in import StandIn
-from flight.execution.trainer_loop import train_with_trainer
-from flight.execution.training import Training
 
 LIVE_MODELS = 8  # modules kept built when clients differ
 

@@ -7,11 +7,11 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from flight.client.snapshot import Snapshot
 from flight.core.contracts import ReceivesWeights, offers
 from flight.core.rule import overrides
 from flight.core.weights import Layout, Weights, named_tensors
 from flight.errors import SetupError
-from flight.execution.snapshot import Snapshot
 
 
 class LiveModel:

@@ -12,10 +12,10 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from flight.client.stand_in import StandIn, refuse_lean
+from flight.client.training import Training
 from flight.core.batches import transferred
 from flight.errors import SetupError
-from flight.execution.stand_in import StandIn, refuse_lean
-from flight.execution.training import Training
 
 TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 LACKING = (

@@ -14,8 +14,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from flight.client.training import Training
 from flight.errors import SetupError
-from flight.execution.training import Training
 
 # Advice about loaders, loggers and devices, none of which the user chooses here.
 _CHATTER = (
