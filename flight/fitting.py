@@ -15,19 +15,19 @@ from flight.core.codec import copy_to
 from flight.core.hardware import choose_precision
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution.launch import joined
-from flight.execution.links import SERVER, Links
-from flight.execution.pools import ManyProcesses, OneProcess
-from flight.execution.serve import receive, serve
-from flight.execution.spawn import spawned
 from flight.provenance import Provenance
-from flight.ranks import find_ranks
 from flight.result import Result
 from flight.rounds import RoundLoop
 from flight.settings import differences
 from flight.storage.archive import Archive
 from flight.storage.disk import check_disk
 from flight.storage.folder import claimed
+from flight.workers.launch import joined
+from flight.workers.links import SERVER, Links
+from flight.workers.pools import ManyProcesses, OneProcess
+from flight.workers.ranks import find_ranks
+from flight.workers.serve import receive, serve
+from flight.workers.spawn import spawned
 
 
 class Fitting:

@@ -12,7 +12,7 @@ from typing import Any
 
 from flight.cli.messages import explain, say
 from flight.errors import SetupError
-from flight.ranks import find_ranks
+from flight.workers.ranks import find_ranks
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ from functools import cache
 from torch import distributed
 
 from flight.errors import SetupError
-from flight.execution.links import LOOPBACK, Links
-from flight.execution.serve import reporting
-from flight.ranks import Ranks
+from flight.workers.links import LOOPBACK, Links
+from flight.workers.ranks import Ranks
+from flight.workers.serve import reporting
 
 PATIENCE = timedelta(minutes=30)  # other ranks may still be decoding their images
 _runs = itertools.count()

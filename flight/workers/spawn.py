@@ -20,8 +20,8 @@ from flight.client.worker import Brief, Worker
 from flight.core import signals
 from flight.core.hardware import Hardware, numerics, set_numerics
 from flight.errors import FlightError, Interrupted, RunError, SetupError
-from flight.execution.links import SERVER, Links
-from flight.execution.serve import reporting, serve
+from flight.workers.links import SERVER, Links
+from flight.workers.serve import reporting, serve
 
 _PATIENCE = timedelta(seconds=60)
 

@@ -9,7 +9,7 @@ from flight.client.worker import Worker
 from flight.core import Update, signals
 from flight.core.messages import Job
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution.links import SERVER, Links
+from flight.workers.links import SERVER, Links
 
 
 def receive(links: Links) -> dict[str, Any] | None:

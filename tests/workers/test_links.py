@@ -2,7 +2,7 @@ import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
-from flight.execution import links
+from flight.workers import links
 
 
 class Dying:

@@ -11,7 +11,7 @@ from flight.core import Update, Weights, signals
 from flight.core.codec import count_bytes, map_tensors
 from flight.core.messages import Job
 from flight.errors import Interrupted, RunError, SetupError
-from flight.execution.links import SERVER, Links
+from flight.workers.links import SERVER, Links
 
 AHEAD_BYTES = 256 * 2**20  # how far one worker may run ahead of the result that the server needs next
 

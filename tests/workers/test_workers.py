@@ -8,8 +8,8 @@ import torch
 from torchmetrics import MeanMetric
 
 from flight import Callback, ClientRule, RunError, SetupError
-from flight.execution.pools import balance
-from flight.ranks import Ranks, find_ranks
+from flight.workers.pools import balance
+from flight.workers.ranks import Ranks, find_ranks
 from tests.tiny import Net, assert_same, federation, outcome, points, summary_of
 
 
@@ -34,7 +34,7 @@ class Sockets(Callback):
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "flight.execution.spawn" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "flight.workers.spawn" in child.cmdline()]
 
 
 def test_two_workers_match_one_keep_metrics_apart_and_stay_on_loopback(monkeypatch):
