@@ -27,7 +27,7 @@ import flight.config.build
 import flight.data.pictures  # noqa: F401
 from flight.cli import main
 from flight.core.codec import encode
-from flight.storage.checkpoint import Checkpoints
+from flight.runfolder.checkpoint import Checkpoints
 from flight.tracking import offline
 
 SETTINGS = [

@@ -18,10 +18,10 @@ from flight.errors import Interrupted, RunError, SetupError
 from flight.provenance import Provenance
 from flight.result import Result
 from flight.rounds import RoundLoop
-from flight.settings import differences
-from flight.storage.archive import Archive
-from flight.storage.disk import check_disk
-from flight.storage.folder import claimed
+from flight.runfolder.archive import Archive
+from flight.runfolder.disk import check_disk
+from flight.runfolder.folder import claimed
+from flight.runfolder.settings import differences
 from flight.workers.launch import joined
 from flight.workers.links import SERVER, Links
 from flight.workers.pools import ManyProcesses, OneProcess

@@ -12,8 +12,8 @@ from flight.core.describe import content_hash, describe
 from flight.core.hardware import numerics
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
-from flight.settings import INCIDENTAL
-from flight.storage.identity import describe_module, identity
+from flight.runfolder.identity import describe_module, identity
+from flight.runfolder.settings import INCIDENTAL
 
 
 @dataclass

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from flight.config.catalogue import GROUPS, Catalogue
-from flight.settings import flatten
+from flight.runfolder.settings import flatten
 
 RELEASED = Path(__file__).with_name("public.json")
 PACKAGES = """aggregators analysis data data.pictures errors evaluation evaluation.finetune evaluation.linear faults

@@ -14,7 +14,7 @@ from flight.core.codec import decode
 from flight.core.weights import Weights
 from flight.data import Augment
 from flight.models import BYOL, Backbone
-from flight.storage.checkpoint import Checkpoints
+from flight.runfolder.checkpoint import Checkpoints
 
 
 class Net(LightningModule):

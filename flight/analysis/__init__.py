@@ -6,8 +6,7 @@ runs.plot().savefig("curves.pdf")
 """
 
 from flight.analysis.dashboard import build_dashboard
-from flight.analysis.folders import read_runs
-from flight.analysis.runs import Runs
+from flight.analysis.runs import Runs, read_runs
 from flight.analysis.table import Table
 from flight.analysis.wandb_project import read_wandb
 

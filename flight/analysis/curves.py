@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator
 
 from flight.analysis.experiments import Experiment
 from flight.analysis.labels import Labels, order
-from flight.analysis.record import Record, number
 from flight.errors import SetupError, check_choice
+from flight.runfolder.record import Record, number
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flight.analysis.record import SOURCE, Record, number
 from flight.errors import SetupError
+from flight.runfolder.record import SOURCE, Record, number
 
 KNN = ("knn/k", "knn/temperature", "knn/layer")
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from flight.analysis import measures, metrics
 from flight.analysis.labels import Labels, text
-from flight.analysis.record import Record, number
+from flight.runfolder.record import Record, number
 
 CLIENT = re.compile(r"client/(\d+)/(.+)")
 IDENTITY = ["run", "label", "seed", "status"]

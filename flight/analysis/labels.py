@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flight.analysis.experiments import Experiment, identity
-from flight.analysis.record import METHOD, SOURCE, is_number
 from flight.errors import SetupError, nearest
+from flight.runfolder.record import METHOD, SOURCE, is_number
 
 ORDER = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine", "partition")
 # The defaults of these groups follow the data, the model and the backbone.

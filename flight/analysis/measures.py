@@ -8,8 +8,8 @@ from typing import Any
 
 from flight.analysis.experiments import identity
 from flight.analysis.labels import text
-from flight.analysis.record import Record, number
 from flight.metrics import direction
+from flight.runfolder.record import Record, number
 
 NO_SCORE = "without a score"
 NOT_REACHED = "never reached it"

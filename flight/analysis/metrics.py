@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from flight.analysis.experiments import Experiment
-from flight.analysis.record import Record
 from flight.errors import SetupError, nearest
+from flight.runfolder.record import Record
 
 HEADLINES = ("test/top1", "knn/top1")
 

@@ -1,5 +1,6 @@
 """A set of runs, and the frames, tables and figures made from it."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,12 @@ from flight.analysis import frames
 from flight.analysis import metrics as naming
 from flight.analysis.experiments import group
 from flight.analysis.labels import Labels, order
-from flight.analysis.record import METHOD, Record
 from flight.analysis.selection import select
 from flight.analysis.table import Table
 from flight.analysis.tabulate import choose_measures, tabulate
 from flight.errors import SetupError, nearest
+from flight.runfolder.reading import find_runs, read_run
+from flight.runfolder.record import METHOD, Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -149,3 +151,9 @@ class Runs:
 
     def _labels(self, columns: str | None = None) -> Labels:
         return Labels(self._experiments, [*self._show, *([columns] if columns else [])], self._names)
+
+
+def read_runs(*folders: str | os.PathLike[str]) -> Runs:
+    """Read every run in or below `folders`. Of two finished copies of a run, the first found is used."""
+    found, notes = find_runs(*folders)
+    return Runs(map(read_run, found), notes)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flight.analysis.labels import text
-from flight.analysis.record import Record, is_number
 from flight.errors import SetupError, nearest
-from flight.settings import flatten
+from flight.runfolder.record import Record, is_number
+from flight.runfolder.settings import flatten
 
 
 def select(records: Sequence[Record], wanted: Mapping[str, Any]) -> list[Record]:

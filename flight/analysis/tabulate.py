@@ -6,10 +6,10 @@ from flight.analysis import measures, metrics
 from flight.analysis.experiments import Experiment
 from flight.analysis.labels import Labels, order
 from flight.analysis.measures import Measure
-from flight.analysis.record import is_number
 from flight.analysis.table import Cell, Column, Row, Table
 from flight.errors import SetupError, check_count
 from flight.metrics import direction
+from flight.runfolder.record import is_number
 
 
 def choose_measures(

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from flight.analysis.record import Record, Row, is_whole, make_record
 from flight.analysis.runs import Runs
 from flight.errors import SetupError
+from flight.runfolder.record import Record, Row, is_whole, make_record
 
 EVALUATED = ("knn/", "test/", "val/", "features/", "projection/", "time/evaluation")
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")

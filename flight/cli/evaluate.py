@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
     overrides = [word for word in args.words if re.match(r"[\w.]+=", word) and not Path(word).is_dir()]
     request = parse(overrides)
 
-    from flight.analysis.folders import find_runs, read_run
     from flight.config.evaluate import evaluate_run
+    from flight.runfolder.reading import find_runs, read_run
 
     folders, notes = find_runs(*(word for word in args.words if word not in overrides))
     for note in notes:

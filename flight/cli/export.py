@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     if weights.suffix not in SUFFIXES:
         raise SetupError(f"{args.out}: name a folder, or a file that ends in {', '.join(SUFFIXES)}.")
 
-    from flight.analysis.folders import find_runs, read_run
     from flight.config.evaluate_plan import choose_round
+    from flight.runfolder.reading import find_runs, read_run
 
     folders, _ = find_runs(args.folder)
     if len(folders) > 1:

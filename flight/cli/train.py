@@ -89,7 +89,7 @@ def _sweep(cells: Mapping[str, tuple[dict[str, Any], Path]]) -> int:
 
 def _train(settings: dict[str, Any], folder: Path) -> None:
     from flight.config.build import build_clients, build_federation
-    from flight.storage.folder import read_summary
+    from flight.runfolder.folder import read_summary
     from flight.tracking.progress import scores_text
 
     before = read_summary(folder)

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from flight.errors import SetupError, check_choice
-from flight.settings import flatten
+from flight.runfolder.settings import flatten
 
 GROUPS = ("data", "partition", "model", "backbone", "augment", "update", "aggregator", "sampler", "byzantine")
 PRESETS = ("experiment", "method")

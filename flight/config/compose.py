@@ -13,7 +13,7 @@ from flight.config.catalogue import GROUPS, PRESETS, Catalogue
 from flight.config.overrides import LITERAL
 from flight.config.schema import checked, typed_like
 from flight.errors import SetupError, nearest
-from flight.settings import flatten
+from flight.runfolder.settings import flatten
 
 DEFAULT_CLIENTS = 5
 _PRECISIONS = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}

@@ -9,13 +9,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from flight.analysis.folders import EVALUATIONS, find_runs, read_evaluations, read_run
-from flight.analysis.record import Record
 from flight.config.evaluate_plan import EvaluationPlan, plan_evaluation
 from flight.config.evaluate_settings import parse
 from flight.errors import SetupError
 from flight.files import write_json
-from flight.settings import differences, flatten
+from flight.runfolder.reading import EVALUATIONS, find_runs, read_evaluations, read_run
+from flight.runfolder.record import Record
+from flight.runfolder.settings import differences, flatten
 
 __all__ = ["Outcome", "evaluate_run"]
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flight.analysis.record import Record, canonical
 from flight.config.evaluate_settings import PROTOCOLS, Request
 from flight.errors import SetupError
-from flight.settings import essential
+from flight.runfolder.record import Record, canonical
+from flight.runfolder.settings import essential
 
 DEFAULT_FRACTION = 0.01
 

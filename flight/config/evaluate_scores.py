@@ -4,13 +4,13 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from flight.analysis.record import Record
 from flight.config import evaluate_data
 from flight.config.evaluate_plan import EvaluationPlan
 from flight.config.evaluate_settings import Request
 from flight.core.hardware import Hardware
 from flight.evaluation.encoders import SavedEncoder, encoder_files
 from flight.evaluation.protocols import score
+from flight.runfolder.record import Record
 
 
 def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[str, Any]:

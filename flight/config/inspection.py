@@ -15,7 +15,7 @@ from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
 from flight.files import write_atomic
 from flight.fitting import Fitting
-from flight.storage.disk import bytes_needed
+from flight.runfolder.disk import bytes_needed
 
 
 def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:

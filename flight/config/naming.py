@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flight.settings import digest
+from flight.runfolder.settings import digest
 
 _UNREMARKABLE = {"update": "replace", "aggregator": "fedavg", "sampler": "uniform", "byzantine": "none"}
 

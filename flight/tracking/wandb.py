@@ -13,7 +13,7 @@ from typing import Any
 from flight.core import Callback, Run
 from flight.errors import SetupError, check_choice
 from flight.files import write_json
-from flight.settings import digest
+from flight.runfolder.settings import digest
 from flight.tracking import offline
 
 MODES = ("auto", "online", "offline", "disabled")

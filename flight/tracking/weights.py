@@ -1,25 +1,14 @@
-"""Weights as safetensors files that say which backbone they hold."""
+"""Saving the encoder as a run goes."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from flight.core import Callback, Round, Run
-from flight.core.codec import weights_file
-from flight.core.contracts import HasBackbone, HasEncoder, HasPredictor, Rebuilds, offers
+from flight.core.contracts import HasBackbone, HasEncoder, HasPredictor, offers
 from flight.errors import SetupError, check_count
-from flight.files import write_atomic
-
-
-def save_model(path: Path, model: nn.Module, round: int) -> None:
-    """The module's `state_dict`."""
-    backbone = model.backbone if offers(model, HasBackbone) else None
-    prefix = next((name for name, module in model.named_modules() if module is backbone), None)
-    _save(path, model.state_dict(), backbone, prefix, round)
+from flight.runfolder.weights import save_tensors
 
 
 class SaveEncoder(Callback):
@@ -57,19 +46,4 @@ class SaveEncoder(Callback):
             parts["projector"] = model.evaluated_encoder.projector
         if self.predictor:
             parts["predictor"] = model.predictor
-        _save(path, parts.state_dict(), model.backbone, "backbone", round)
-
-
-def _save(path: Path, state: Mapping[str, Any], backbone: Any, prefix: str | None, round: int) -> None:
-    metadata = {"round": str(round)}
-    if prefix is not None:
-        metadata["backbone"] = f"{prefix}."
-        if offers(backbone, Rebuilds):
-            metadata["architecture"] = json.dumps(backbone.architecture)
-    # Copies, because safetensors refuses tied and channels-last tensors.
-    tensors = {
-        name: value.clone(memory_format=torch.contiguous_format)
-        for name, value in state.items()
-        if isinstance(value, Tensor)
-    }
-    write_atomic(path, weights_file(tensors, metadata))
+        save_tensors(path, parts.state_dict(), model.backbone, "backbone", round)

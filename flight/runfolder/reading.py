@@ -10,18 +10,11 @@ from typing import Any
 
 import yaml
 
-from flight.analysis.record import Record, Row, check_format, is_whole, make_record
-from flight.analysis.runs import Runs
 from flight.errors import SetupError
+from flight.runfolder.record import Record, Row, check_format, is_whole, make_record
 
 EVALUATIONS = "evaluations.json"
 RESULTS = {"summary.json", "metrics.jsonl"}
-
-
-def read_runs(*folders: str | os.PathLike[str]) -> Runs:
-    """Read every run in or below `folders`. Of two finished copies of a run, the first found is used."""
-    found, notes = find_runs(*folders)
-    return Runs(map(read_run, found), notes)
 
 
 def find_runs(*folders: str | os.PathLike[str]) -> tuple[list[Path], list[str]]:

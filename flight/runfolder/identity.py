@@ -11,7 +11,7 @@ from flight.core.batches import fingerprint
 from flight.core.describe import content_hash, describe, stored_name
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
-from flight.settings import differences, essential
+from flight.runfolder.settings import differences, essential
 
 # The data's fingerprint stands in for where they lie, and the checkpoint holds the schedule's length.
 _NOT_COMPARED = ("rounds", "local.schedule_rounds", "data.root", "data.labelled_root")

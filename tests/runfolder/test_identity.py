@@ -16,7 +16,7 @@ from flight import Callback, ClientRule, SetupError, aggregators
 from flight.aggregators import FedAvgM
 from flight.core import visit
 from flight.core.describe import stored_name
-from flight.storage.checkpoint import Checkpoint
+from flight.runfolder.checkpoint import Checkpoint
 from tests.methods import train
 from tests.tiny import Net, assert_same, federation, outcome, stored
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from flight.core import Callback, LocalTraining, Run
 from flight.errors import SetupError
-from flight.settings import differences
-from flight.storage import folder as files
-from flight.storage.checkpoint import Checkpoint, Checkpoints
-from flight.storage.identity import check_identity
-from flight.storage.states import load_states, states_of
-from flight.tracking.weights import save_model
+from flight.runfolder import folder as files
+from flight.runfolder.checkpoint import Checkpoint, Checkpoints
+from flight.runfolder.identity import check_identity
+from flight.runfolder.settings import differences
+from flight.runfolder.states import load_states, states_of
+from flight.runfolder.weights import save_model
 
 
 class Archive:

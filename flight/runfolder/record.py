@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flight.errors import SetupError
-from flight.settings import essential, flatten
+from flight.runfolder.settings import essential, flatten
 
 FORMAT = 1
 STATUSES = ("running", "finished", "interrupted", "failed")
