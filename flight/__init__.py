@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         Weights,
     )
     from flight.federation import Federation
-    from flight.result import Result
+    from flight.server.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,7 +49,7 @@ __all__ = [
 ]
 _HOMES = {
     "Federation": "flight.federation",
-    "Result": "flight.result",
+    "Result": "flight.server.result",
     "evaluate_run": "flight.config.evaluate",
 }
 

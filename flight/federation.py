@@ -7,16 +7,16 @@ from typing import Any
 
 from lightning import LightningModule
 
-from flight import planning
 from flight.aggregators import FedAvg
-from flight.arguments import Arguments
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
 from flight.core.hardware import Hardware
 from flight.errors import SetupError, check_choice, check_count
 from flight.evaluation.defaults import default_monitors
-from flight.fitting import Fitting
-from flight.result import Result
 from flight.samplers import Uniform
+from flight.server import planning
+from flight.server.arguments import Arguments
+from flight.server.fitting import Fitting
+from flight.server.result import Result
 from flight.tracking.accounts import Accounts
 from flight.tracking.progress import Progress
 

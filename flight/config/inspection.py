@@ -14,8 +14,8 @@ from flight.data.checks import printable
 from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
 from flight.files import write_atomic
-from flight.fitting import Fitting
 from flight.runfolder.disk import bytes_needed
+from flight.server.fitting import Fitting
 
 
 def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from flight import planning
-from flight.arguments import Arguments
 from flight.core.describe import content_hash, describe
 from flight.core.hardware import numerics
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
 from flight.runfolder.identity import describe_module, identity
 from flight.runfolder.settings import INCIDENTAL
+from flight.server import planning
+from flight.server.arguments import Arguments
 
 
 @dataclass

@@ -30,7 +30,7 @@ def on_two_ranks(tmp_path_factory):
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
-            command, root = [sys.executable, "-m", "tests.methods", str(folder)], Path(__file__).parents[1]
+            command, root = [sys.executable, "-m", "tests.methods", str(folder)], Path(__file__).parents[2]
             ranks = [
                 subprocess.Popen(command, cwd=root, env={**os.environ, **step, "SLURM_PROCID": str(rank)})
                 for rank in (0, 1)

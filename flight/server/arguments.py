@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning import LightningModule
 
-from flight import planning
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
 from flight.core.hardware import Hardware
+from flight.server import planning
 
 
 @dataclass

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from flight import planning
-from flight.arguments import Arguments
 from flight.client.lean_loop import check_lean
 from flight.client.worker import Brief, Worker
 from flight.core import Callback, Plan, Run, signals
@@ -15,13 +13,15 @@ from flight.core.codec import copy_to
 from flight.core.hardware import choose_precision
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
-from flight.provenance import Provenance
-from flight.result import Result
-from flight.rounds import RoundLoop
 from flight.runfolder.archive import Archive
 from flight.runfolder.disk import check_disk
 from flight.runfolder.folder import claimed
 from flight.runfolder.settings import differences
+from flight.server import planning
+from flight.server.arguments import Arguments
+from flight.server.provenance import Provenance
+from flight.server.result import Result
+from flight.server.rounds import RoundLoop
 from flight.workers.launch import joined
 from flight.workers.links import SERVER, Links
 from flight.workers.pools import ManyProcesses, OneProcess
