@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flight.config.build import build_clients, build_federation
 from flight.config.compose import load_settings
+from flight.experiment.assembly import build_clients, build_federation
 
 
 def cost(*words):

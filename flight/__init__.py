@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from flight.errors import FlightError, Interrupted, RunError, SetupError
 
 if TYPE_CHECKING:
-    from flight.config.evaluate import evaluate_run
     from flight.core import (
         Aggregator,
         Callback,
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
         Visit,
         Weights,
     )
+    from flight.experiment.evaluation.evaluate import evaluate_run
     from flight.federation import Federation
     from flight.server.result import Result
 
@@ -50,7 +50,7 @@ __all__ = [
 _HOMES = {
     "Federation": "flight.federation",
     "Result": "flight.server.result",
-    "evaluate_run": "flight.config.evaluate",
+    "evaluate_run": "flight.experiment.evaluation.evaluate",
 }
 
 

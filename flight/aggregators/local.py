@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from flight.core import Aggregator, Plan, Round, Run, Update, Weights
+from flight.core.contracts import traits
+from flight.errors import SetupError
 
 
 class Local(Aggregator):
@@ -21,3 +23,17 @@ class Local(Aggregator):
 
     def aggregate(self, updates: Iterator[Update], round: Round) -> None:
         return None
+
+
+class Pooled(Local):
+    """The baseline without clients: each task's data lie with one model, and nothing is exchanged."""
+
+    def setup(self, run: Run) -> None:
+        plan = run.plan
+        tasks = {traits(plan.new_model(client)).task_name for client in range(plan.clients)}
+        if len(tasks) < plan.clients:
+            raise SetupError(
+                "aggregator=pooled joins the clients of each task under model=multitask or model=text. "
+                "With any other model, pool the data with clients=1 partition=iid aggregator=fedavg."
+            )
+        super().setup(run)

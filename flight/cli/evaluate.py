@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from flight.config.evaluate_settings import PROTOCOLS, parse
 from flight.errors import FlightError, SetupError
+from flight.experiment.evaluation.settings import PROTOCOLS, parse
 
 SETTINGS = """\
 settings of every protocol:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     overrides = [word for word in args.words if re.match(r"[\w.]+=", word) and not Path(word).is_dir()]
     request = parse(overrides)
 
-    from flight.config.evaluate import evaluate_run
+    from flight.experiment.evaluation.evaluate import evaluate_run
     from flight.runfolder.reading import find_runs, read_run
 
     folders, notes = find_runs(*(word for word in args.words if word not in overrides))

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if weights.suffix not in SUFFIXES:
         raise SetupError(f"{args.out}: name a folder, or a file that ends in {', '.join(SUFFIXES)}.")
 
-    from flight.config.evaluate_plan import choose_round
+    from flight.experiment.evaluation.plan import choose_round
     from flight.runfolder.reading import find_runs, read_run
 
     folders, _ = find_runs(args.folder)

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(overrides.parse(args.settings), catalogue)
     catalogue.make_importable()
 
-    from flight.config.inspection import inspect_experiment
+    from flight.experiment.inspection import inspect_experiment
 
     folder = run_folder(settings)
     for line in inspect_experiment(settings, args.pictures or Path("runs", "inspect", folder.name)):

@@ -88,7 +88,7 @@ def _sweep(cells: Mapping[str, tuple[dict[str, Any], Path]]) -> int:
 
 
 def _train(settings: dict[str, Any], folder: Path) -> None:
-    from flight.config.build import build_clients, build_federation
+    from flight.experiment.assembly import build_clients, build_federation
     from flight.runfolder.folder import read_summary
     from flight.tracking.progress import scores_text
 
@@ -104,7 +104,7 @@ def _train(settings: dict[str, Any], folder: Path) -> None:
     reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
     print(f"{outcome} after {summary['round']} rounds{reason}.  {scores_text(summary['last'])}", flush=True)
     for protocol in settings["evaluate"]:
-        from flight.config.evaluate import evaluate_run
+        from flight.experiment.evaluation.evaluate import evaluate_run
 
         print(evaluate_run(folder, [f"protocol={protocol}"]), flush=True)
     if summary.get("wandb", {}).get("mode") == "offline":

@@ -1,1 +1,1 @@
-"""From `key=value` words to settings, and from settings to a Federation. Only the second step imports torch."""
+"""From the words of a command to checked settings, without torch. Not public."""

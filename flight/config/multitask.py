@@ -1,54 +1,5 @@
-"""Clients that differ in data, task and head, and the aggregators that are made for them."""
+"""Runs of aggregator=pooled name its class by this path, so it must stay importable."""
 
-from collections.abc import Mapping
+from flight.aggregators.local import Pooled
 
-from flight.aggregators import Local
-from flight.aggregators.atc import ATC
-from flight.config import parts
-from flight.config.clients import Clients
-from flight.config.multitask_images import build_image_clients
-from flight.config.parts import Settings
-from flight.core import LocalTraining, Run
-from flight.core.contracts import traits
-from flight.errors import SetupError
-
-
-class Pooled(Local):
-    """The baseline without clients: each task's data lie with one model, and nothing is exchanged."""
-
-    def setup(self, run: Run) -> None:
-        plan = run.plan
-        tasks = {traits(plan.new_model(client)).task_name for client in range(plan.clients)}
-        if len(tasks) < plan.clients:
-            raise SetupError(
-                "aggregator=pooled joins the clients of each task under model=multitask or model=text. "
-                "With any other model, pool the data with clients=1 partition=iid aggregator=fedavg."
-            )
-        super().setup(run)
-
-
-def build_clients(settings: Settings) -> Clients:
-    model, data = settings["model"]["name"], settings["data"]["name"]
-    if (model == "text") != (data == "text"):
-        raise SetupError(f"model={model} cannot read data={data}: model=text and data=text go together.")
-    if settings["knn"]["enabled"]:
-        raise SetupError(f"model={model} is scored on each client's own task, not by kNN. Unset knn.enabled.")
-    pooled = settings["aggregator"]["name"] == "pooled"
-    if model == "text":
-        from flight.config.multitask_text import build_text_clients  # needs the optional extra
-
-        return build_text_clients(settings, pooled)
-    return build_image_clients(settings, pooled)
-
-
-def build_atc(settings: Settings, clients: Clients, local: LocalTraining) -> ATC:
-    options = parts.arguments(settings["aggregator"])
-    if isinstance(by_task := options["top_k"], Mapping):
-        tasks = clients.record.get("tasks", [])
-        if by_task.keys() != set(tasks):
-            raise SetupError(
-                f"aggregator.top_k names the tasks {sorted(by_task)}, but the clients' are {sorted(set(tasks))}. "
-                "Give a number for each of those, or one number for all."
-            )
-        options["top_k"] = [by_task[task] for task in tasks]
-    return ATC(**options)
+__all__ = ["Pooled"]

@@ -5,7 +5,7 @@ from flight.config.catalogue import BUILT_IN, Catalogue
 from flight.config.compose import load_settings
 from flight.config.naming import group_name, run_folder
 from flight.config.overrides import expand, parse
-from flight.config.parts import arguments
+from flight.experiment.parts import arguments
 
 
 def load(line, *folders):

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from flight.config.parts import Settings
 from flight.errors import SetupError, check_count, nearest
+from flight.experiment.parts import Settings
 
 
 def checked_entries(settings: Settings, key: str, known: Collection[str]) -> dict[str, dict[str, Any]]:

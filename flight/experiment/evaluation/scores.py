@@ -4,12 +4,12 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from flight.config import evaluate_data
-from flight.config.evaluate_plan import EvaluationPlan
-from flight.config.evaluate_settings import Request
 from flight.core.hardware import Hardware
 from flight.evaluation.encoders import SavedEncoder, encoder_files
 from flight.evaluation.protocols import score
+from flight.experiment.evaluation import data as evaluate_data
+from flight.experiment.evaluation.plan import EvaluationPlan
+from flight.experiment.evaluation.settings import Request
 from flight.runfolder.record import Record
 
 

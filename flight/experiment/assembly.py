@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
-from flight.config import images, parts
-from flight.config.clients import Clients
 from flight.config.naming import group_name
-from flight.config.parts import Settings
 from flight.core import Callback, ClientRule, Round, Run
 from flight.core.contracts import HasBackbone, offers
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping, KNNMonitor
 from flight.evaluation.collapse import CollapseMonitor
+from flight.experiment import images, parts
+from flight.experiment.clients import Clients
+from flight.experiment.parts import Settings
 from flight.federation import Federation
 from flight.files import plain, write_atomic
 from flight.rules import BYOLUpdate
@@ -35,7 +35,7 @@ _PASSED_ON = (
 
 def build_clients(settings: Settings) -> Clients:
     if settings["model"]["name"] in PER_CLIENT_MODELS:
-        from flight.config import multitask
+        from flight.experiment import multitask
 
         return multitask.build_clients(settings)
     if settings["data"]["name"] in ("mixed", "text"):
@@ -47,7 +47,7 @@ def build_clients(settings: Settings) -> Clients:
 def build_federation(settings: Settings, clients: Clients, folder: Path | None) -> Federation:
     local = parts.build_local(settings)
     if settings["aggregator"]["name"] == "atc":
-        from flight.config.multitask import build_atc
+        from flight.experiment.multitask import build_atc
 
         aggregator = build_atc(settings, clients, local)
     else:

@@ -1,11 +1,11 @@
 """Clients that hold parts of one source of images and train one kind of model."""
 
-from flight.config import parts
-from flight.config.clients import Clients
-from flight.config.parts import Settings
 from flight.core import seeding
 from flight.core.contracts import traits
 from flight.errors import SetupError
+from flight.experiment import parts
+from flight.experiment.clients import Clients
+from flight.experiment.parts import Settings
 
 
 def build_clients(settings: Settings) -> Clients:

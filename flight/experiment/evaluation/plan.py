@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flight.config.evaluate_settings import PROTOCOLS, Request
 from flight.errors import SetupError
+from flight.experiment.evaluation.settings import PROTOCOLS, Request
 from flight.runfolder.record import Record, canonical
 from flight.runfolder.settings import essential
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning import LightningModule
 
-from flight.config import parts
-from flight.config.clients import Clients
-from flight.config.entries import checked_entries
-from flight.config.parts import Settings
 from flight.core.describe import content_hash
 from flight.data.checks import check_fraction
 from flight.data.subsets import holdout_count
 from flight.errors import SetupError, check_count, check_flag
+from flight.experiment import parts
+from flight.experiment.clients import Clients
+from flight.experiment.entries import checked_entries
+from flight.experiment.parts import Settings
 from flight.text import (
     AnswerSet,
     Bert,

@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from flight.config.evaluate_plan import EvaluationPlan, plan_evaluation
-from flight.config.evaluate_settings import parse
 from flight.errors import SetupError
+from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
+from flight.experiment.evaluation.settings import parse
 from flight.files import write_json
 from flight.runfolder.reading import EVALUATIONS, find_runs, read_evaluations, read_run
 from flight.runfolder.record import Record
@@ -64,7 +64,7 @@ def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Ou
     with _lock(folder):  # a folder that cannot be written should fail before the work, not after it
         pass
 
-    from flight.config.evaluate_scores import compute_entry  # a result that is there needs no torch
+    from flight.experiment.evaluation.scores import compute_entry  # a result that is there needs no torch
 
     entry = compute_entry(run, plan, request)
     with _lock(folder):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flight.config.evaluate_plan import EvaluationPlan
 from flight.data import ImageData, ImageSet, labelled_subset, load_images
 from flight.data.images import refuse_doubtful_layout
 from flight.errors import SetupError, nearest
+from flight.experiment.evaluation.plan import EvaluationPlan
 from flight.runfolder.record import Record
 
 Task = tuple[ImageSet, ImageSet]  # labelled and tested

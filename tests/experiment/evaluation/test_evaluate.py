@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from flight import SetupError
 from flight.analysis import read_runs
 from flight.cli import main
-from flight.config import evaluate_scores
-from flight.config.evaluate import evaluate_run
 from flight.data import load_images
+from flight.experiment.evaluation import scores as evaluate_scores
+from flight.experiment.evaluation.evaluate import evaluate_run
 from flight.tracking import offline
 
 TINY = (

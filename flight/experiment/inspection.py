@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from flight.config.build import build_clients, build_federation
-from flight.config.parts import Settings, build_augment
 from flight.core import Plan
 from flight.data import ImageSet, Partition
 from flight.data.checks import printable
 from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
+from flight.experiment.assembly import build_clients, build_federation
+from flight.experiment.parts import Settings, build_augment
 from flight.files import write_atomic
 from flight.runfolder.disk import bytes_needed
 from flight.server.fitting import Fitting

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from lightning import LightningModule
 
-from flight.config import parts
-from flight.config.clients import Clients
-from flight.config.entries import checked_entries
-from flight.config.parts import Settings
 from flight.core.describe import content_hash
 from flight.data import ImageData, ImageSet, Partition, load_images
 from flight.errors import SetupError
+from flight.experiment import parts
+from flight.experiment.clients import Clients
+from flight.experiment.entries import checked_entries
+from flight.experiment.parts import Settings
 
 _FOR_ALL_SOURCES = {"size", "channels", "cache", "download"}
 

@@ -3,13 +3,13 @@ from functools import cache
 import pytest
 import torch
 
-from flight.config.build import build_clients, build_federation
 from flight.config.catalogue import Catalogue
 from flight.config.compose import load_settings
-from flight.config.multitask import build_atc
 from flight.config.overrides import parse
 from flight.data import load_images
 from flight.errors import SetupError
+from flight.experiment.assembly import build_clients, build_federation
+from flight.experiment.multitask import build_atc
 from tests.tiny_text import made_up, save_bert, write_rows
 
 QUIET = "wandb.mode=disabled progress=false local.loop=lean"

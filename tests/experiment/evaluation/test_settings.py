@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from flight import SetupError
-from flight.config.evaluate_settings import PROTOCOLS, parse
 from flight.evaluation.finetune import finetune
 from flight.evaluation.linear import linear_predict
+from flight.experiment.evaluation.settings import PROTOCOLS, parse
 
 
 @pytest.mark.parametrize(
