@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from flight.data import load_images
-from flight.data.scan import scan
+from flight.data.sources.scan import scan
 
 MOST_RATIO = 12
 MOST_SECONDS = 5

@@ -1,4 +1,4 @@
-"""The baseline without federation."""
+"""The baselines without federation."""
 
 from collections.abc import Iterator
 

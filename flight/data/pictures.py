@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from flight.core.seeding import derive, rng, seeded
-from flight.data.augment import Augment
+from flight.data.augment.views import Augment
 from flight.data.checks import printable
 from flight.data.images import ImageSet
-from flight.data.partitions import Partition
+from flight.data.partitions.dealing import Partition
 from flight.errors import SetupError, check_count
 
 __all__ = ["pairs_figure", "partition_figure"]

@@ -10,7 +10,7 @@ from lightning import LightningModule
 
 from flight.core.describe import content_hash
 from flight.data.checks import check_fraction
-from flight.data.subsets import holdout_count
+from flight.data.partitions.subsets import holdout_count
 from flight.errors import SetupError, check_count, check_flag
 from flight.experiment import parts
 from flight.experiment.clients import Clients

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from flight.data.forms import Form, fitted
+from flight.data.decoding.forms import Form, fitted
 from flight.evaluation.export import export_backbone, export_paths
 from flight.models.backbones import Backbone
 

@@ -167,7 +167,7 @@ def test_the_command_line_takes_faulty_ids_and_an_automatic_scale(capsys):
 @pytest.mark.parametrize("group", ["aggregator", "sampler", "byzantine"])
 def test_the_command_line_offers_every_class_with_its_own_defaults(group):
     files = [
-        yaml.safe_load(path.read_text()) for path in (Path(__file__).parents[1] / "conf" / group).iterdir()
+        yaml.safe_load(path.read_text()) for path in (Path(__file__).parents[2] / "conf" / group).iterdir()
     ]
     offered = {resolve_name(file.pop("_target_")): file for file in files if file.pop("name") != "none"}
     for kind in {"aggregator": AGGREGATORS, "sampler": SAMPLERS, "byzantine": FAULTS}[group]:

@@ -7,7 +7,7 @@ from typing import Any
 from flight.core.hardware import Hardware
 from flight.evaluation.encoders import SavedEncoder, encoder_files
 from flight.evaluation.protocols import score
-from flight.experiment.evaluation import data as evaluate_data
+from flight.experiment.evaluation.data import Task, holdout_tasks, load, read_partition, shared_task
 from flight.experiment.evaluation.plan import EvaluationPlan
 from flight.experiment.evaluation.settings import Request
 from flight.runfolder.record import Record
@@ -20,20 +20,20 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
     hardware = Hardware(accelerator, request.threads or run.config.get("threads") or 1, deterministic=True)
     device = hardware.device(0)
     folder = Path(run.location)
-    partition = evaluate_data.read_partition(folder)
+    partition = read_partition(folder)
     files = encoder_files(folder, None if plan.final else plan.round, len(partition.get("sizes", ())))
 
     def encoder_of(client: int | None) -> SavedEncoder:
         path = files[None if None in files else client]
         return SavedEncoder(path, plan.round, projector=plan.options.get("layer") == "projector")
 
-    data = evaluate_data.load(run, plan, encoder_of(next(iter(files))).backbone.architecture)
+    data = load(run, plan, encoder_of(next(iter(files))).backbone.architecture)
     details: dict[str, Any] = {"source": data.fingerprint, "device": device.type, "threads": hardware.threads}
-    tasks: dict[Any, evaluate_data.Task]
+    tasks: dict[Any, Task]
     if plan.split == "holdout":
-        tasks = evaluate_data.holdout_tasks(data, plan, partition)
+        tasks = holdout_tasks(data, plan, partition)
     else:
-        task, details["set_aside"] = evaluate_data.shared_task(data, plan, partition)
+        task, details["set_aside"] = shared_task(data, plan, partition)
         tasks = dict.fromkeys(files, task)
     distinct = set(tasks.values())
     details["labelled"], details["tested"] = (sum(len(task[side]) for task in distinct) for side in (0, 1))
@@ -41,7 +41,7 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
         details["k"] = min(plan.options["k"], *(len(labelled) for labelled, _ in distinct))
 
     scores: dict[int | None, float] = {}
-    known: dict[tuple[str, evaluate_data.Task], float] = {}  # clients with private heads share one backbone
+    known: dict[tuple[str, Task], float] = {}  # clients with private heads share one backbone
     with hardware.applied(device):
         for client, task in tasks.items():
             encoder = encoder_of(client)

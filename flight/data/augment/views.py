@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flight.data import colour, geometry
+from flight.data.augment import colour, geometry
 from flight.errors import SetupError, check_count, check_positive, check_range
 
 BLUR_SIGMAS = (0.1, 2.0)

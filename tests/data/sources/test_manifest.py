@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flight.data import load_images, partition, table
-from flight.data.manifest import read_manifest
+from flight.data import load_images, partition
+from flight.data.sources import table
+from flight.data.sources.manifest import read_manifest
 from flight.errors import SetupError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from flight.data import load_images, partition, scan
+from flight.data import load_images, partition
+from flight.data.sources import scan
 from flight.errors import SetupError
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from flight.core.seeding import rng
 from flight.data.checks import listed, printable
 from flight.data.images import ImageData
-from flight.data.source import Source
-from flight.data.subsets import held_out, limited
+from flight.data.partitions.subsets import held_out, limited
+from flight.data.sources.source import Source
 from flight.errors import SetupError
 
 

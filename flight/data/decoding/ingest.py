@@ -16,10 +16,10 @@ from typing import Any
 
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from flight.data.cache import PixelWriter, cached
 from flight.data.checks import printable
-from flight.data.decode import MAX_PIXELS, Decoded, Span, decode, known_formats
-from flight.data.forms import Form
+from flight.data.decoding.cache import PixelWriter, cached
+from flight.data.decoding.decode import MAX_PIXELS, Decoded, Span, decode, known_formats
+from flight.data.decoding.forms import Form
 from flight.data.pixels import Pixels
 from flight.data.progress import tracked
 from flight.errors import SetupError

@@ -12,7 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from flight.data import cache, ingest, load_images, progress
+from flight.data import load_images, progress
+from flight.data.decoding import cache, ingest
 from flight.errors import SetupError
 
 

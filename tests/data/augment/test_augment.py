@@ -9,14 +9,15 @@ from torchvision import transforms
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as TF
 
-from flight.data import Augment, colour, geometry
+from flight.data import Augment
+from flight.data.augment import colour, geometry
 from flight.errors import SetupError
 
 OFF = {"crop_min": 1.0, "flip": 0.0, "jitter": 0.0, "greyscale": 0.0}
 EVERYTHING = Augment(pad=2, rotation=10.0, blur=0.5)
 PRESETS = [
     path
-    for path in sorted((Path(__file__).parents[2] / "conf" / "augment").glob("*.yaml"))
+    for path in sorted((Path(__file__).parents[3] / "conf" / "augment").glob("*.yaml"))
     if path.stem != "auto"
 ]
 

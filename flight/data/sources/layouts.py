@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from flight.data.checks import listed
-from flight.data.listing import split_named
+from flight.data.sources.listing import split_named
 from flight.errors import SetupError
 
 # The names of the folders above an image, from the top; and the meaning of each level.

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flight.data.layouts import detect_layout, parse_layout, spelt
+from flight.data.sources.layouts import detect_layout, parse_layout, spelt
 from flight.errors import SetupError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)

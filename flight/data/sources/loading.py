@@ -4,16 +4,16 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from flight.data import builtin
-from flight.data.cache import cache_folder
 from flight.data.checks import as_path, check_fraction, check_unused, printable
-from flight.data.folder import read_folder
-from flight.data.forms import Form
+from flight.data.decoding.cache import cache_folder
+from flight.data.decoding.forms import Form
 from flight.data.images import LAYOUT_DOUBT, ImageData
-from flight.data.listing import Listing
-from flight.data.manifest import read_manifest
-from flight.data.own import load_listing
-from flight.data.splits import split_source, with_labelled_set
+from flight.data.sources import builtin
+from flight.data.sources.folder import read_folder
+from flight.data.sources.listing import Listing
+from flight.data.sources.manifest import read_manifest
+from flight.data.sources.own import load_listing
+from flight.data.sources.splits import split_source, with_labelled_set
 from flight.errors import SetupError, check_choice, check_count, check_flag
 
 _OWN = (

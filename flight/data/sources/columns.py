@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from flight.data import table
 from flight.data.checks import listed, printable
-from flight.data.listing import composed
-from flight.data.scan import SUPPORTED
+from flight.data.sources import table
+from flight.data.sources.listing import composed
+from flight.data.sources.scan import SUPPORTED
 from flight.errors import SetupError, nearest
 
 HEADER_WITHIN = 50

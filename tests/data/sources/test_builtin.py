@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from flight.data import load_images
-from flight.data.builtin import IDX_FILES
+from flight.data.sources.builtin import IDX_FILES
 from flight.errors import SetupError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(8, 28, 28), dtype=np.uint8)
@@ -140,7 +140,7 @@ def test_bad_or_idle_settings_are_named(bad):
 
 
 def test_the_config_files_hold_the_defaults_of_the_function():
-    files = list((Path(__file__).parents[2] / "conf" / "data").glob("*.yaml"))
+    files = list((Path(__file__).parents[3] / "conf" / "data").glob("*.yaml"))
     files = [file for file in files if file.stem not in ("mixed", "text")]  # these have loaders of their own
     assert len(files) == 7
     for file in files:

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from flight.data import load_images
-from flight.data.scan import SUPPORTED
+from flight.data.sources.scan import SUPPORTED
 from flight.errors import SetupError
 
 NOISE = np.random.default_rng(0).integers(256, size=(12, 12, 3), dtype=np.uint8)

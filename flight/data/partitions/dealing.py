@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from flight.core.seeding import rng
-from flight.data import dirichlet
 from flight.data.checks import check_fraction, check_unused, listed
 from flight.data.images import ImageData, ImageSet, refuse_doubtful_layout
-from flight.data.subsets import holdout_count, labelled_subset, shuffled_groups, spread_sample
+from flight.data.partitions import dirichlet
+from flight.data.partitions.subsets import holdout_count, labelled_subset, shuffled_groups, spread_sample
 from flight.errors import SetupError, check_choice, check_count, check_flag, check_positive
 
 _SETTINGS = {

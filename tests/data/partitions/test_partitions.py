@@ -118,7 +118,7 @@ def test_impossible_requests_are_refused(settings, message):
 
 
 def test_the_config_files_hold_the_defaults_of_the_function():
-    files = list((Path(__file__).parents[2] / "conf" / "partition").glob("*.yaml"))
+    files = list((Path(__file__).parents[3] / "conf" / "partition").glob("*.yaml"))
     assert len(files) == 4
     for file in files:
         settings = yaml.safe_load(file.read_text())

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from flight.data.forms import Form, fitted
+from flight.data.decoding.forms import Form, fitted
 
 MAX_PIXELS = 150_000_000
 # The content decides the format, not the name. Formats that run other programs, such as EPS, are left out.

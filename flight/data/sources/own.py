@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from flight.data.cache import exclusively
 from flight.data.checks import listed, printable
-from flight.data.decode import Span
-from flight.data.forms import Form
+from flight.data.decoding.cache import exclusively
+from flight.data.decoding.decode import Span
+from flight.data.decoding.forms import Form
+from flight.data.decoding.ingest import ingest
 from flight.data.images import UNLABELLED, ImageSet
-from flight.data.ingest import ingest
-from flight.data.listing import Entry, Listing, file_order
-from flight.data.source import Source
+from flight.data.sources.listing import Entry, Listing, file_order
+from flight.data.sources.source import Source
 from flight.errors import SetupError
 from flight.files import write_atomic
 

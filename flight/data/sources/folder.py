@@ -5,9 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from flight.data.checks import listed, printable
-from flight.data.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
-from flight.data.listing import Entry, Listing, composed, split_named, splits_within
-from flight.data.scan import scan
+from flight.data.sources.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
+from flight.data.sources.listing import Entry, Listing, composed, split_named, splits_within
+from flight.data.sources.scan import scan
 from flight.errors import SetupError
 
 # The label, site and split of the images in one folder.

@@ -18,13 +18,13 @@ import torch
 from PIL import Image
 
 from flight.core.seeding import rng
-from flight.data.cache import PixelWriter, cached, exclusively
-from flight.data.forms import Form, fitted
+from flight.data.decoding.cache import PixelWriter, cached, exclusively
+from flight.data.decoding.forms import Form, fitted
 from flight.data.images import ImageSet
+from flight.data.partitions.subsets import limited
 from flight.data.pixels import Pixels
 from flight.data.progress import say, tracked
-from flight.data.source import Source
-from flight.data.subsets import limited
+from flight.data.sources.source import Source
 from flight.errors import SetupError
 
 DIGITS_SIZE = 16

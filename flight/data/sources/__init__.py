@@ -1,0 +1,1 @@
+"""Where images come from: published sets, folders and manifests, with their splits."""
