@@ -6,8 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flight.config.compose import load_settings
-from flight.experiment.assembly import build_clients, build_federation
+import flight
 
 
 def cost(*words):
@@ -26,10 +25,9 @@ def cost(*words):
 def measure():
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder) / "run"
-        settings = load_settings(
-            {"model": "supervised", "rounds": 1, "wandb.mode": "disabled", "progress": False}
+        flight.build(["model=supervised", "rounds=1", "wandb.mode=disabled", f"output={run}"]).federation.fit(
+            1
         )
-        build_federation(settings, build_clients(settings), run).fit(1)
         seconds, heavy = zip(
             cost("--help"), cost("train", "ruonds=1"), cost("compare", str(run)), strict=True
         )

@@ -23,6 +23,7 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_ERROR_REPORTING="false", GLOO_SOCKE
 import torch._dynamo  # noqa: F401 (an optimiser would import it in every attempt)
 import wandb  # noqa: F401
 
+import flight.experiment.assembly  # noqa: F401
 from flight.cli import main
 from flight.core.codec import encode
 from flight.runfolder.checkpoint import Checkpoints

@@ -13,6 +13,8 @@ defaults:
   - experiment: null
   - method: null
 
+# rules: [a, b] and callbacks: [c, d] add any number of the files in those two folders, in that order.
+
 clients: null  # null is 5, or under partition=natural one for each site
 clients_per_round: null  # a count, or a fraction such as 0.1; null is all
 rounds: 100

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Weights,
     )
     from flight.experiment.evaluation.evaluate import evaluate_run
+    from flight.experiment.experiment import Experiment, build
     from flight.federation import Federation
     from flight.server.result import Result
 
@@ -31,6 +32,7 @@ __all__ = [
     "Aggregator",
     "Callback",
     "ClientRule",
+    "Experiment",
     "Federation",
     "FlightError",
     "Interrupted",
@@ -45,9 +47,12 @@ __all__ = [
     "Update",
     "Visit",
     "Weights",
+    "build",
     "evaluate_run",
 ]
 _HOMES = {
+    "Experiment": "flight.experiment.experiment",
+    "build": "flight.experiment.experiment",
     "Federation": "flight.federation",
     "Result": "flight.server.result",
     "evaluate_run": "flight.experiment.evaluation.evaluate",
@@ -58,3 +63,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'flight' has no attribute {name!r}")
     return getattr(import_module(_HOMES.get(name, "flight.core")), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,7 +8,7 @@ from typing import Any
 from lightning import LightningModule
 
 from flight.aggregators import FedAvg
-from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Sampler
+from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Run, Sampler
 from flight.core.hardware import Hardware
 from flight.errors import SetupError, check_choice, check_count
 from flight.evaluation.defaults import default_monitors
@@ -145,6 +145,11 @@ class Federation:
         """Train until `rounds` rounds are done in all, counting those that `output` holds already."""
         check_count("rounds", rounds, least=0)
         return Fitting(self._given, int(rounds)).complete()
+
+    def check(self, rounds: int) -> Run:
+        """Make the start-up checks of `fit`, and return the run as it is before round 0. `output` is not touched."""
+        check_count("rounds", rounds, least=0)
+        return Fitting(self._given, int(rounds)).prepare()
 
 
 def _checked(name: str, value: Any, kind: type) -> Any:

@@ -5,13 +5,13 @@ import json
 from importlib import import_module
 from pathlib import Path
 
-from flight.config.catalogue import GROUPS, Catalogue
+from flight.config.catalogue import GROUPS, LISTS, Catalogue
 from flight.runfolder.settings import flatten
 
 RELEASED = Path(__file__).with_name("public.json")
 PACKAGES = """aggregators analysis data data.pictures errors evaluation evaluation.finetune evaluation.linear faults
 functional models rules samplers text tracking""".split()
-MADE_BY_FLIGHT = "Plan Run Round Visit Weights Result Partition Runs Table Interrupted".split()
+MADE_BY_FLIGHT = "Plan Run Round Visit Weights Result Partition Runs Table Interrupted Experiment".split()
 
 
 def interface():
@@ -32,6 +32,8 @@ def interface():
             found[f"{group}={choice}"] = [
                 key for key in catalogue.fixed_by(group, choice) if key != "_target_"
             ]
+        for choice in files if group in LISTS else ():
+            found[f"{group}={choice}"] = [key for key in catalogue.part(group, choice) if key != "_target_"]
     return found
 
 

@@ -4,7 +4,7 @@ from flight.aggregators.atc import ATC
 from flight.aggregators.fedavg import FedAvg
 from flight.aggregators.feddyn import FedDyn
 from flight.aggregators.fedopt import FedAdam, FedAvgM
-from flight.aggregators.fedprox import FedProx
+from flight.aggregators.fedprox import FedProx, FedProxClient
 from flight.aggregators.local import Local
 from flight.aggregators.mean import RunningMean
 from flight.aggregators.robust import Bulyan, Krum, Median, MultiKrum, TrimmedMean
@@ -17,6 +17,7 @@ __all__ = [
     "FedAvgM",
     "FedDyn",
     "FedProx",
+    "FedProxClient",
     "Krum",
     "Local",
     "Median",

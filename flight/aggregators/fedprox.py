@@ -6,7 +6,8 @@ from torch import nn
 
 from flight.aggregators.fedavg import FedAvg
 from flight.aggregators.proximal import Pull
-from flight.core import ClientRule, Visit
+from flight.core import ClientRule, Plan, Visit
+from flight.core.rule import check_single
 from flight.errors import check_range
 
 
@@ -22,10 +23,14 @@ class FedProx(FedAvg):
 
 
 class FedProxClient(ClientRule):
-    """Keeps a client near the weights that it was sent."""
+    """Keeps a client near the weights that it was sent. As a rule of its own, it serves any aggregator."""
 
     def __init__(self, mu: float) -> None:
+        check_range("mu", mu, 0)
         self.mu = mu
+
+    def setup(self, plan: Plan) -> None:
+        check_single(self, plan, FedProxClient, "aggregator=fedprox or rules=[fedprox]")
 
     def on_receive(self, model: nn.Module, visit: Visit) -> None:
         # Anchor on what the server sent: another rule may have changed the starting point.

@@ -17,19 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flight.config import overrides
-    from flight.config.catalogue import Catalogue
-    from flight.config.compose import load_settings
-    from flight.config.naming import run_folder
+    from flight.experiment.experiment import build
 
-    catalogue = Catalogue(args.config_dir)
-    settings = load_settings(overrides.parse(args.settings), catalogue)
-    catalogue.make_importable()
+    experiment = build(args.settings, config_dirs=args.config_dir)
 
     from flight.experiment.inspection import inspect_experiment
 
-    folder = run_folder(settings)
-    for line in inspect_experiment(settings, args.pictures or Path("runs", "inspect", folder.name)):
+    for line in inspect_experiment(
+        experiment, args.pictures or Path("runs", "inspect", experiment.folder.name)
+    ):
         print(line)
-    print(f"The settings are valid. `flight train` would write to {folder}")
+    print(f"The settings are valid. `flight train` would write to {experiment.folder}")
     return 0

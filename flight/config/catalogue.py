@@ -21,6 +21,7 @@ from flight.runfolder.settings import flatten
 
 GROUPS = ("data", "partition", "model", "backbone", "augment", "update", "aggregator", "sampler", "byzantine")
 PRESETS = ("experiment", "method")
+LISTS = ("rules", "callbacks")  # groups of which any number of files may be chosen
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has conf/ inside the package, and a checkout beside it.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -29,7 +30,7 @@ BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 class Catalogue:
     def __init__(self, folders: Sequence[str | os.PathLike[str]] = ()) -> None:
         self.folders = [Path(folder).expanduser().resolve() for folder in folders]
-        self.files: dict[str, dict[str, Path]] = {group: {} for group in GROUPS + PRESETS}
+        self.files: dict[str, dict[str, Path]] = {group: {} for group in GROUPS + LISTS + PRESETS}
         for folder in (BUILT_IN, *self.folders):
             found = [
                 (group, path) for group in self.files for path in sorted(folder.glob(f"{group}/[!.]*.yaml"))
@@ -58,7 +59,14 @@ class Catalogue:
                 check_choice(group, choice, self.files[group])
                 if group in PRESETS:
                     _check_header(self.files[group][choice])
-        overrides = [f"{group}={choice}" for group, choice in choices.items() if choice is not None]
+        return self._merged([f"{group}={choice}" for group, choice in choices.items() if choice is not None])
+
+    def part(self, group: str, choice: str) -> dict[str, Any]:
+        """One file of a list's group, merged with those that it inherits."""
+        check_choice(group, choice, self.files[group])
+        return self._merged([f"+{group}@part={choice}"])[0].get("part", {})
+
+    def _merged(self, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.folders:
             paths = [f"file://{folder}" for folder in self.folders]
             overrides.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")

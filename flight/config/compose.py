@@ -9,9 +9,11 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flight.config.catalogue import GROUPS, PRESETS, Catalogue
+from flight.config import lists
+from flight.config.catalogue import GROUPS, LISTS, PRESETS, Catalogue
 from flight.config.overrides import LITERAL
 from flight.config.schema import checked, typed_like
+from flight.config.targets import builds, is_text_model
 from flight.errors import SetupError, nearest
 from flight.runfolder.settings import flatten
 
@@ -21,28 +23,43 @@ _PRECISIONS = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
 
 def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = None) -> dict[str, Any]:
     catalogue = catalogue or Catalogue()
+    catalogue.make_importable()
     asked = {key: value for key, value in overrides.items() if key in GROUPS + PRESETS}
     settings, choices = catalogue.compose(asked)
-    if choices["augment"] == "auto":
-        settings, choices = catalogue.compose({**asked, "augment": _augmentation(choices)})
     # Without the presets, the files show which keys there are, and their types.
     known, _ = catalogue.compose({group: choices[group] for group in GROUPS})
+    if choices["augment"] == "auto":
+        settings, choices = catalogue.compose({**asked, "augment": _augmentation(known, choices)})
+        known, _ = catalogue.compose({group: choices[group] for group in GROUPS})
+    presets_lists = {group: settings.pop(group, None) for group in LISTS}
     _drop_inapplicable(settings, known, catalogue, choices)
     _choose_budget(settings["local"], overrides)
-    for key, value in overrides.items():
-        if key not in asked:
+    values: dict[str, Any] = {}
+    for group, preset in presets_lists.items():
+        if names := lists.chosen(group, overrides.get(group, preset)):
+            settings[group], known[group] = (lists.section(group, names, catalogue) for _ in range(2))
+            values |= lists.options(group, preset, names) | lists.options(group, overrides.get(group), names)
+    for key, value in {**values, **overrides}.items():
+        if key not in (*asked, *LISTS):
             _assign(settings, known, key, value)
     try:
         settings = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(settings), resolve=True))
     except OmegaConfBaseException as error:
         raise SetupError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for group in GROUPS:
-        for key, default in known[group].items():
-            settings[group][key] = typed_like(f"{group}.{key}", settings[group][key], default)
-        settings[group] = {"name": choices[group], **settings[group]}
+        settings[group] = {"name": choices[group], **_typed(group, settings[group], known[group])}
+    for group in LISTS:
+        for name, defaults in lists.parts_of(known, group).items():
+            settings[group][name] = _typed(f"{group}.{name}", settings[group][name], defaults)
     if choices["method"] is not None:
         _keep_method(choices, overrides, catalogue)
     return _completed({**{preset: choices[preset] for preset in PRESETS}, **settings})
+
+
+def _typed(path: str, section: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return section | {
+        key: typed_like(f"{path}.{key}", section[key], value) for key, value in defaults.items()
+    }
 
 
 def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:
@@ -55,12 +72,15 @@ def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catal
             )
 
 
-def _augmentation(choices: Mapping[str, Any]) -> str:
-    if choices["model"] in ("supervised", "text"):
+def _augmentation(files: Mapping[str, Any], choices: Mapping[str, Any]) -> str:
+    """From what the chosen files build, whatever they are called."""
+    model, label = files["model"], f"model={choices['model']}"
+    if is_text_model(model) or builds(model, label, "flight.models.Supervised"):
         return "none"
-    if choices["data"] in ("digits", "mnist"):
+    if files["data"].get("name", choices["data"]) in ("digits", "mnist"):
         return "gentle"
-    return "moco" if choices["model"] == "moco" else "standard"
+    first_version = model.get("projector", "linear") == "linear"
+    return "moco" if first_version and builds(model, label, "flight.models.MoCo") else "standard"
 
 
 def _drop_inapplicable(
@@ -104,7 +124,8 @@ def _assign(settings: dict[str, Any], known: Mapping[str, Any], key: str, value:
         place = place.get(section) if isinstance(place, dict) else None
     # A group's setting may itself be a mapping, such as one entry for each task, which a preset has filled.
     nested = isinstance(place, dict) and last in place and len(sections) + isinstance(place[last], dict) > 1
-    if key not in keys and not nested:
+    is_part = len(sections) == 1 and sections[0] in LISTS
+    if key not in keys and (is_part or not nested):
         raise SetupError(_unknown(key, keys, settings))
     if isinstance(value, str) and LITERAL.fullmatch(key):
         value = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
@@ -114,14 +135,19 @@ def _assign(settings: dict[str, Any], known: Mapping[str, Any], key: str, value:
 def _unknown(key: str, keys: list[str], settings: Mapping[str, Any]) -> str:
     section = key.partition(".")[0]
     own = [name.removeprefix(f"{section}.") for name in keys if name.startswith(f"{section}.")]
-    if section in GROUPS:
+    if section in LISTS and key.split(".")[1] not in lists.parts_of(settings, section):
+        part = key.split(".")[1]
+        return f"{key} is unknown, since {part} is not among the {section}. Add it, as in {section}=[{part}]."
+    if section in GROUPS + LISTS:
         owner = f"{section}={settings[section].get('name')}"
         listed = f"{owner} takes: {', '.join(own)}." if own else f"{owner} takes no settings."
         close = nearest(key.partition(".")[2], own).replace("mean ", f"mean {section}.")
         return f"{key} is unknown.{close} {listed}"
     elsewhere = [name for name in keys if name.endswith(f".{key}")]
     hint = (
-        f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else nearest(key, [*keys, *GROUPS, *PRESETS])
+        f" Did you mean {' or '.join(elsewhere)}?"
+        if elsewhere
+        else nearest(key, [*keys, *GROUPS, *LISTS, *PRESETS])
     )
     return f"{key} is unknown.{hint or ' `flight train --show` lists the settings.'}"
 

@@ -14,7 +14,7 @@ from flight.core.run import Run
 from flight.core.visit import Visit
 from flight.core.weights import Weights
 from flight.errors import SetupError
-from flight.files import plain, write_atomic
+from flight.files import plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,6 +49,7 @@ class Round:
         self.accepted: list[int] = []
         self.rejected: list[int] = []
         self.faulty: set[int] = set()
+        self.pictures: dict[str, bytes] = {}
         self.bytes_down = self.bytes_up = 0
         self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)
 
@@ -79,7 +80,7 @@ class Round:
         """Save a figure as `pictures/<name>/<round>.png` in the run folder, from where W&B takes it."""
         if self.run.folder is not None:
             figure.savefig(content := BytesIO(), format="png")
-            write_atomic(self.run.folder / "pictures" / name / f"{self.number}.png", content.getvalue())
+            self.pictures[name] = content.getvalue()
 
     def stop(self, reason: str) -> None:
         """Make this round the last. The run counts as finished."""

@@ -8,6 +8,7 @@ from flight.core.describe import Described
 from flight.core.round import Round
 from flight.core.run import Plan
 from flight.core.visit import Visit
+from flight.errors import SetupError
 
 
 class ClientRule(Described):
@@ -56,3 +57,9 @@ def overrides(instance: object, base: type, hook: str) -> bool:
     """Whether an object has its own version of a base class's hook."""
     method = getattr(instance, hook)
     return getattr(method, "__func__", method) is not getattr(base, hook)
+
+
+def check_single(rule: ClientRule, plan: Plan, kind: type, choices: str) -> None:
+    """For a kind of rule of which two would overwrite each other's values."""
+    if sum(isinstance(other, kind) for other in plan.rules) > 1:
+        raise SetupError(f"{type(rule).__name__} is given beside another of its kind. Use either {choices}.")

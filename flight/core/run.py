@@ -40,6 +40,7 @@ class Plan:
         same_model: False if the modules come from a factory and may differ between clients.
         initial: The shared weights before round 1.
         rules: The user's rules, then those that callbacks supplied.
+        callbacks: All of them, the sampler and the aggregator first.
     """
 
     seed: int
@@ -57,6 +58,7 @@ class Plan:
     initial: Weights
     aggregator: WeightSource
     rules: Sequence[Any]
+    callbacks: Sequence[Any]
 
     @property
     def clients(self) -> int:
@@ -67,6 +69,11 @@ class Plan:
         """True if clients predict with models of their own, so that there is no global one to score."""
         kept = named_tensors(self.model).keys() - self.initial.keys() - auxiliary_names(self.model)
         return self.aggregator.per_client or bool(kept)
+
+    @property
+    def scored_clients(self) -> Sequence[int | None]:
+        """Whose models are scored and saved: every client's, or under None the global one."""
+        return range(self.clients) if self.personal else [None]
 
 
 class Pool(Protocol):

@@ -1,4 +1,4 @@
-"""Finding the encoders that a run saved, and rebuilding them from their files alone."""
+"""Rebuilding an encoder that a run saved, from its file alone."""
 
 import json
 from pathlib import Path
@@ -11,28 +11,6 @@ from flight.core.describe import content_hash
 from flight.errors import SetupError
 from flight.models.backbones import Backbone
 from flight.models.heads import mlp_head
-
-
-def encoder_files(folder: Path, round: int | None, clients: int | None) -> dict[int | None, Path]:
-    """The file of each client, or under None the global one, at the run's end or at a saved `round`."""
-    if round is None:
-        single, several = folder / "model.safetensors", folder / "clients"
-    else:
-        several = folder / "encoders" / f"round-{round:06d}"
-        single = several.with_suffix(".safetensors")
-    if single.is_file():
-        return {None: single}
-    if found := {int(path.stem): path for path in several.glob("*.safetensors") if path.stem.isdecimal()}:
-        if missing := sorted(set(range(clients or max(found) + 1)) - found.keys()):
-            raise SetupError(f"{several} lacks the file of client {missing[0]}. Restore it.")
-        return {client: found[client] for client in sorted(found)}
-    if round is None:
-        raise SetupError(f"{folder} has neither model.safetensors nor clients/. Restore its weights.")
-    saved = sorted(int(path.stem.removeprefix("round-")) for path in folder.glob("encoders/round-[0-9]*"))
-    offer = (
-        f"It has rounds {', '.join(map(str, saved))}." if saved else "Train with save.every=N to save some."
-    )
-    raise SetupError(f"{folder} saved no encoder at round {round}. {offer}")
 
 
 class SavedEncoder(nn.Module):

@@ -11,18 +11,16 @@ from flight.data import ImageSet, Partition
 from flight.data.checks import printable
 from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
-from flight.experiment.assembly import build_clients, build_federation
-from flight.experiment.parts import Settings, build_augment
+from flight.experiment.experiment import Experiment
+from flight.experiment.parts import build_augment
 from flight.files import write_atomic
 from flight.runfolder.disk import bytes_needed
-from flight.server.fitting import Fitting
 
 
-def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:
-    clients = build_clients(settings)
+def inspect_experiment(experiment: Experiment, pictures: Path) -> Iterator[str]:
+    settings, clients = experiment.settings, experiment.clients
     yield from clients.report
-    given = build_federation(settings, clients, None)._given
-    run = Fitting(given, settings["rounds"]).prepare()
+    run = experiment.federation.check(settings["rounds"])
     plan = run.plan
     yield f"\n{_table(plan, clients.partition)}\n"
 
@@ -31,7 +29,7 @@ def inspect_experiment(settings: Settings, pictures: Path) -> Iterator[str]:
     traffic = 2 * plan.clients_per_round * sent.nbytes
     yield f"Model: {type(plan.model).__name__} with {count:,} parameters, of which {len(sent.flat):,} are sent."
     yield f"Traffic: about {_size(traffic)} a round, both ways, and {_size(traffic * plan.rounds)} in all."
-    yield f"Disk: up to about {_size(bytes_needed(plan, given.callbacks))} for checkpoints and final weights."
+    yield f"Disk: up to about {_size(bytes_needed(plan))} for checkpoints and final weights."
 
     figures = {}
     if clients.partition is not None:

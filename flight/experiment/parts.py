@@ -3,9 +3,10 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from pkgutil import resolve_name
 from typing import Any
 
+from flight.config import targets
+from flight.config.lists import parts_of
 from flight.core import LocalTraining
 from flight.data import Augment, ImageData, ImageSet, Partition, load_images, partition
 from flight.errors import SetupError
@@ -19,30 +20,37 @@ def arguments(section: Settings) -> dict[str, Any]:
 
 
 def target(settings: Settings, group: str) -> Any:
-    section = settings[group]
-    try:
-        return resolve_name(section["_target_"])
-    except KeyError:
-        raise SetupError(f"{group}={section['name']} needs a `_target_`: the class to build.") from None
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SetupError(
-            f"{group}={section['name']} names {section['_target_']}, which cannot be imported ({error}). "
-            "Install its module, or put it in or beside the folder given to --config-dir."
-        ) from error
+    return targets.target(settings[group], _label(settings, group))
+
+
+def builds(settings: Settings, group: str, base: str) -> bool:
+    """Whether a group's `_target_` is the class at the path `base`, or one derived from it."""
+    return targets.builds(settings[group], _label(settings, group), base)
 
 
 def instantiate(settings: Settings, group: str, **offered: Any) -> Any:
     """Call a group's `_target_` with its settings, and with those `offered` values that it names."""
-    kind = target(settings, group)
+    return _call(settings[group], _label(settings, group), offered)
+
+
+def instantiate_all(settings: Settings, group: str) -> list[Any]:
+    """The parts listed as `rules` or as `callbacks`."""
+    return [_call(part, f"{group}=[{name}]", {}) for name, part in parts_of(settings, group).items()]
+
+
+def _label(settings: Settings, group: str) -> str:
+    return f"{group}={settings[group]['name']}"
+
+
+def _call(section: Settings, label: str, offered: Mapping[str, Any]) -> Any:
+    kind = targets.target(section, label)
     signature = inspect.signature(kind)
     given = {name: make() for name, make in offered.items() if name in signature.parameters}
-    given.update(arguments(settings[group]))
+    given.update(arguments(section))
     try:
         signature.bind(**given)
     except TypeError as error:
-        raise SetupError(
-            f"{group}={settings[group]['name']} does not fit {kind.__name__}: {error}."
-        ) from error
+        raise SetupError(f"{label} does not fit {kind.__name__}: {error}.") from error
     return kind(**given)
 
 

@@ -6,6 +6,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from flight.core import ClientRule, Plan, Round, Visit
+from flight.core.rule import check_single
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_choice, check_range
 from flight.models import BYOL
@@ -96,6 +97,7 @@ class BYOLUpdate(ClientRule):
         model.target_is_shared = self.aggregate_encoder == "target"
 
     def setup(self, plan: Plan) -> None:
+        check_single(self, plan, BYOLUpdate, "`update` or `rules` for it")
         model: Any = plan.model
         if plan.aggregator.per_client:
             raise SetupError(

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from flight.core import Callback, LocalTraining, Run
+from flight.core import Callback, LocalTraining, Round, Run
 from flight.errors import SetupError
+from flight.files import write_atomic
 from flight.runfolder import folder as files
+from flight.runfolder import layout
 from flight.runfolder.checkpoint import Checkpoint, Checkpoints
 from flight.runfolder.identity import check_identity
 from flight.runfolder.settings import differences
@@ -23,7 +25,7 @@ class Archive:
     def __init__(self, folder: Path, identity: dict[str, Any], environment: dict[str, Any]) -> None:
         self.folder, self._identity = folder, identity
         self._environment = {**environment, **files.versions()}
-        self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.checkpoints = Checkpoints(folder / layout.CHECKPOINTS)
         self.saved = self.checkpoints.newest()
         if self.saved is not None:
             check_identity(self.saved.identity, identity, folder)
@@ -83,12 +85,14 @@ class Archive:
         self._initial = self.checkpoints.save_initial(initial) if self.saved is None else self.saved.initial
         self.saved = None  # its weights need not stay in memory
 
-    def save_round(self, run: Run, callbacks: Sequence[Callback], row: dict[str, Any]) -> None:
+    def save_round(self, run: Run, callbacks: Sequence[Callback], round: Round) -> None:
         """The row goes first: one that no checkpoint follows is dropped when the run continues."""
-        files.append_row(self.folder, row)
+        for name, picture in round.pictures.items():
+            write_atomic(layout.picture_path(self.folder, name, round.number), picture)
+        files.append_row(self.folder, round.row)
         run.store.flush()
         checkpoint = Checkpoint(
-            round=row["round"],
+            round=round.number,
             weights=run.weights,
             callbacks=states_of(callbacks),
             clients=run.store.files,
@@ -105,9 +109,6 @@ class Archive:
         files.write_summary(self.folder, run, error)
 
     def save_models(self, run: Run) -> None:
-        round = len(run.rows) - 1
-        if not run.plan.personal:
-            save_model(self.folder / "model.safetensors", run.evaluated_model(), round)
-            return
-        for client in range(run.plan.clients):
-            save_model(self.folder / "clients" / f"{client}.safetensors", run.evaluated_model(client), round)
+        for client in run.plan.scored_clients:
+            path = layout.weights_path(self.folder, None, client)
+            save_model(path, run.evaluated_model(client), len(run.rows) - 1)

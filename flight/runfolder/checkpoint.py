@@ -19,8 +19,8 @@ from flight.core.codec import decode, encode
 from flight.core.store import ClientStore
 from flight.errors import RunError, SetupError
 from flight.files import PARTIAL, write_atomic, write_json
+from flight.runfolder.layout import FORMAT, INITIAL
 
-FORMAT = 1
 KEPT = 2
 Files = dict[str, tuple[int, int]]
 
@@ -45,7 +45,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.clients = folder / "clients"
-        self._initial = folder / "initial.safetensors"
+        self._initial = folder / INITIAL
         self._kept: dict[int, Files] = {}
 
     def save_initial(self, tensors: Mapping[str, Tensor]) -> int:

@@ -17,9 +17,8 @@ from flight import __version__
 from flight.core import Run
 from flight.errors import SetupError
 from flight.files import plain, write_atomic, write_json
+from flight.runfolder import layout
 
-FORMAT = 1
-LOCK = ".lock"
 HEADLINES = ("val/top1", "test/top1", "knn/top1")
 
 
@@ -37,7 +36,7 @@ def claimed(folder: Path) -> Iterator[None]:
         )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, timeout=0)
+        lock = FileLock(folder / layout.LOCK, timeout=0)
         lock.acquire()
     except Timeout as error:
         raise SetupError(
@@ -50,38 +49,38 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if is_new and os.listdir(folder) == [LOCK]:  # the settings were refused
+        if is_new and os.listdir(folder) == [layout.LOCK]:  # the settings were refused
             with suppress(OSError):
-                (folder / LOCK).unlink()
+                (folder / layout.LOCK).unlink()
                 folder.rmdir()
         lock.release()
 
 
 def _has_checkpoints(folder: Path) -> bool:
-    return (folder / "checkpoints" / "initial.safetensors").exists()
+    return (folder / layout.CHECKPOINTS / layout.INITIAL).exists()
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
     """The summary, or nothing if it is absent or damaged: a run writes it anew from its checkpoint."""
     try:
-        summary = json.loads((folder / "summary.json").read_bytes())
+        summary = json.loads((folder / layout.SUMMARY).read_bytes())
     except (OSError, ValueError):
         return {}
     return summary if isinstance(summary, dict) else {}
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
-    write_atomic(folder / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+    write_atomic(folder / layout.CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
 
 def count_rows(folder: Path) -> int:
-    path = folder / "metrics.jsonl"
+    path = folder / layout.METRICS
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def read_rows(folder: Path, last: int) -> list[dict[str, Any]]:
     """The rows of rounds 0 to `last`. Later ones belong to no checkpoint."""
-    path = folder / "metrics.jsonl"
+    path = folder / layout.METRICS
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()[: last + 1]]
         if [row["round"] for row in rows] == list(range(last + 1)):
@@ -95,11 +94,11 @@ def read_rows(folder: Path, last: int) -> list[dict[str, Any]]:
 
 
 def write_rows(folder: Path, rows: list[dict[str, Any]]) -> None:
-    write_atomic(folder / "metrics.jsonl", "".join(map(_line, rows)))
+    write_atomic(folder / layout.METRICS, "".join(map(_line, rows)))
 
 
 def append_row(folder: Path, row: dict[str, Any]) -> None:
-    with (folder / "metrics.jsonl").open("a") as file:
+    with (folder / layout.METRICS).open("a") as file:
         file.write(_line(row))
         file.flush()
         os.fsync(file.fileno())
@@ -112,7 +111,7 @@ def _line(row: dict[str, Any]) -> str:
 def write_summary(folder: Path, run: Run, error: str | None = None) -> None:
     last = run.rows[-1] if run.rows else {}
     summary = {
-        "format": FORMAT,
+        "format": layout.FORMAT,
         "status": run.status,
         "round": last.get("round"),
         "rounds": run.plan.rounds,
@@ -123,7 +122,7 @@ def write_summary(folder: Path, run: Run, error: str | None = None) -> None:
         **run.summary,
         "versions": versions(),
     }
-    write_json(folder / "summary.json", summary)
+    write_json(folder / layout.SUMMARY, summary)
 
 
 def _best(rows: list[dict[str, Any]]) -> dict[str, Any] | None:

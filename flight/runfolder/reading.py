@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from flight.errors import SetupError
+from flight.runfolder import layout
 from flight.runfolder.record import Record, Row, check_format, is_whole, make_record
 
-EVALUATIONS = "evaluations.json"
-RESULTS = {"summary.json", "metrics.jsonl"}
+RESULTS = {layout.SUMMARY, layout.METRICS}
 
 
 def find_runs(*folders: str | os.PathLike[str]) -> tuple[list[Path], list[str]]:
@@ -47,8 +47,8 @@ def _find(root: Path, notes: list[str]) -> Iterator[Path]:
         seen.add(folder.resolve())
         children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
         has_results = bool(RESULTS.intersection(files))
-        if "config.yaml" in files and (has_results or _is_unstarted(folder)):
-            children[:] = [child for child in children if child not in ("checkpoints", "wandb")]
+        if layout.CONFIG in files and (has_results or _is_unstarted(folder)):
+            children[:] = [child for child in children if child not in (layout.CHECKPOINTS, layout.WANDB)]
             yield folder
         elif has_results:
             notes.append(f"{folder} is left out: it has results but no config.yaml.")
@@ -65,18 +65,18 @@ def _is_unstarted(folder: Path) -> bool:
 
 def read_run(folder: Path) -> Record:
     # The summary is read first: a run that finishes meanwhile then still counts as running.
-    summary = _json(folder / "summary.json", absent={"status": "running"})
+    summary = _json(folder / layout.SUMMARY, absent={"status": "running"})
     check_format(str(folder), summary)
-    rows = _rows(folder / "metrics.jsonl")
+    rows = _rows(folder / layout.METRICS)
     return make_record(str(folder), _config(folder), summary, rows, read_evaluations(folder))
 
 
 def read_evaluations(folder: Path) -> dict[str, Any]:
-    return _json(folder / EVALUATIONS, absent={})
+    return _json(folder / layout.EVALUATIONS, absent={})
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.yaml"
+    path = folder / layout.CONFIG
     try:
         config = yaml.safe_load(_bytes(path))
     except yaml.YAMLError as error:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from flight.errors import SetupError
+from flight.runfolder.layout import FORMAT
 from flight.runfolder.settings import essential, flatten
 
-FORMAT = 1
 STATUSES = ("running", "finished", "interrupted", "failed")
 SOURCE = "data.fingerprint"
 METHOD = "method.name"  # a preset is no setting, so its experiments have this only if it is to be shown
@@ -53,7 +53,9 @@ class Record:
     @property
     def from_python(self) -> bool:
         """Its settings describe a Federation's objects, and say nothing of its data unless the user did."""
-        return self.source is None and "callbacks" in self.config
+        return (
+            "callbacks" in self.config and "wandb" not in self.config
+        )  # only config files give that section
 
     @property
     def settings(self) -> dict[str, Any]:

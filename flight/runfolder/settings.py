@@ -29,6 +29,10 @@ INCIDENTAL = (
 _PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 
+class Composed(dict[str, Any]):
+    """Settings from config files. As a Federation's `config` they stand for all its objects, built from them."""
+
+
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys."""
     flat: dict[str, Any] = {}

@@ -34,5 +34,4 @@ class Arguments:
     precision: str | int
     cache_bytes: int
     config: Mapping[str, Any]
-    settings: Mapping[str, Any] | None = None  # the command line's, which stand for all the objects
     fresh_states: list[dict[str, Any]] = field(default_factory=list)  # so that a second `fit` starts clean

@@ -77,6 +77,7 @@ class Fitting:
             initial=planning.initial_weights(model, local),
             aggregator=given.aggregator,
             rules=self.rules,
+            callbacks=given.callbacks,
         )
         planning.check_sizes(plan.sizes, model, local)
         if not plan.same_model:
@@ -115,7 +116,7 @@ class Fitting:
             if archive.is_finished(run):
                 run.status = "finished"
                 return Result(run)
-        check_disk(run.plan, given.callbacks, given.output, given.cache_bytes)
+        check_disk(run.plan, given.output, given.cache_bytes)
         with self._recorded(run, archive), ExitStack() as workers:
             if links is not None:
                 start = {"length": run.plan.schedule_rounds, "initial": self.modules.tensors()}
@@ -148,15 +149,15 @@ class Fitting:
         loop = RoundLoop(run, given.sampler, given.aggregator, given.callbacks, exclude)
         while not run.done:
             signals.check()
-            row = loop.play()
+            round = loop.play()
             with signals.deferred():
                 if archive is not None:
-                    archive.save_round(run, given.callbacks, row)
-                run.rows.append(row)
+                    archive.save_round(run, given.callbacks, round)
+                run.rows.append(round.row)
                 if archive is not None:
                     archive.save_summary(run)
                 for callback in given.callbacks:
-                    callback.on_row(row, run)
+                    callback.on_row(round.row, run)
         if archive is not None:
             archive.save_models(run)
 

@@ -11,7 +11,7 @@ from flight.core.hardware import numerics
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
 from flight.runfolder.identity import describe_module, identity
-from flight.runfolder.settings import INCIDENTAL
+from flight.runfolder.settings import INCIDENTAL, Composed
 from flight.server import planning
 from flight.server.arguments import Arguments
 
@@ -26,7 +26,7 @@ class Provenance:
 
     def config(self, schedule_rounds: int | None = None) -> dict[str, Any]:
         given = self.given
-        config = describe(self._described if given.settings is None else given.settings)
+        config = describe(given.config if isinstance(given.config, Composed) else self._described)
         if given.local.schedule_ends and isinstance(config.get("local"), dict):
             config["local"]["schedule_rounds"] = None if schedule_rounds == self.rounds else schedule_rounds
         return {**config, "rounds": self.rounds, "seed": given.seed}

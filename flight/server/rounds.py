@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update
 from flight.core.finite import acceptable, is_finite
@@ -20,8 +19,8 @@ class RoundLoop:
     callbacks: Sequence[Callback]
     exclude_non_finite: bool
 
-    def play(self) -> dict[str, Any]:
-        """Play the next round and return its row. Round 0 only evaluates."""
+    def play(self) -> Round:
+        """Play the next round. Round 0 only evaluates."""
         run = self.run
         round = Round(run, len(run.rows))
         run.store.round = round.number
@@ -35,7 +34,7 @@ class RoundLoop:
                 callback.on_round_end(round)
         if run.stop_reason is not None and not due:  # this round has turned out to be the last
             self._evaluate(round)
-        return round.row
+        return round
 
     def _train(self, round: Round) -> None:
         run, started = self.run, time.perf_counter()

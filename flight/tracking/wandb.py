@@ -13,6 +13,7 @@ from typing import Any
 from flight.core import Callback, Run
 from flight.errors import SetupError, check_choice
 from flight.files import write_json
+from flight.runfolder import layout
 from flight.runfolder.settings import digest
 from flight.tracking import offline
 
@@ -92,7 +93,7 @@ class WandbTracker(Callback):
         with self._guarded():
             few = run.plan.clients <= MOST_CLIENTS
             values = {key: value for key, value in row.items() if few or not key.startswith("client/")}
-            for path in run.folder.glob(f"pictures/**/{row['round']}.png") if run.folder else ():
+            for path in layout.pictures(run.folder, row["round"]) if run.folder else ():
                 values[path.parent.relative_to(run.folder or "").as_posix()] = wandb.Image(str(path))
             self._session.log(values)
             if self._link["mode"] == "online":
@@ -107,7 +108,7 @@ class WandbTracker(Callback):
             ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
             self._session.summary.update({**ending, **({"best": best} if best else {})})
             if self.artifact and run.status == "finished" and run.folder is not None:
-                weights = run.folder / ("clients" if run.plan.personal else "model.safetensors")
+                weights = run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL)
                 self._session.log_artifact(str(weights), name=f"model-{self._link['id']}", type="model")
             if run.status == "interrupted":
                 self._session.mark_preempting()
@@ -118,7 +119,7 @@ class WandbTracker(Callback):
         # Online, the server knows best: a killed process may not have uploaded all that it had handed over.
         online = self._link["mode"] == "online"
         last = self._session.summary.get("round", -1) if online else self._link["uploaded"]
-        stored = offline.history(run.folder / "wandb") if run.folder else ()
+        stored = offline.history(run.folder / layout.WANDB) if run.folder else ()
         return {*range(int(last) + 1), *(row["round"] for row in stored if "round" in row)}
 
     @contextmanager
@@ -206,15 +207,15 @@ def _open(folder: Path | None, link: dict[str, Any], **options: Any) -> Any:
 
 def _wait_for_new_name(folder: Path | None, id: str) -> None:
     """An offline part is named after the second in which it starts, and must not take an earlier part's name."""
-    while folder and (folder / "wandb" / time.strftime(f"offline-run-%Y%m%d_%H%M%S-{id}")).exists():
+    while folder and (folder / layout.WANDB / time.strftime(f"offline-run-%Y%m%d_%H%M%S-{id}")).exists():
         time.sleep(0.1)
 
 
 def _read_link(folder: Path | None) -> dict[str, Any] | None:
-    path = folder and folder / "wandb" / "link.json"
+    path = folder and folder / layout.WANDB_LINK
     return json.loads(path.read_bytes()) if path and path.exists() else None
 
 
 def _write_link(folder: Path | None, link: Mapping[str, Any]) -> None:
     if folder is not None:
-        write_json(folder / "wandb" / "link.json", dict(link))
+        write_json(folder / layout.WANDB_LINK, dict(link))

@@ -8,6 +8,7 @@ from torch import nn
 from flight.core import Callback, Round, Run
 from flight.core.contracts import HasBackbone, HasEncoder, HasPredictor, offers
 from flight.errors import SetupError, check_count
+from flight.runfolder.layout import weights_path
 from flight.runfolder.weights import save_tensors
 
 
@@ -33,12 +34,10 @@ class SaveEncoder(Callback):
         last = round.number == run.plan.rounds or run.stop_reason is not None
         if run.folder is None or (round.number % self.every and not last):
             return
-        stem = run.folder / "encoders" / f"round-{round.number:06d}"
-        if not run.plan.personal:
-            self._save(stem.with_suffix(".safetensors"), run.evaluated_model(), round.number)
-            return
-        for client in range(run.plan.clients):
-            self._save(stem / f"{client}.safetensors", run.evaluated_model(client), round.number)
+        for client in run.plan.scored_clients:
+            self._save(
+                weights_path(run.folder, round.number, client), run.evaluated_model(client), round.number
+            )
 
     def _save(self, path: Path, model: Any, round: int) -> None:
         parts = nn.ModuleDict({"backbone": model.backbone})

@@ -8,8 +8,7 @@ from flight.config.compose import load_settings
 from flight.config.overrides import parse
 from flight.data import load_images
 from flight.errors import SetupError
-from flight.experiment.assembly import build_clients, build_federation
-from flight.experiment.multitask import build_atc
+from flight.experiment.assembly import build_aggregator, build_clients, build_federation
 from tests.tiny_text import made_up, save_bert, write_rows
 
 QUIET = "wandb.mode=disabled progress=false local.loop=lean"
@@ -184,7 +183,7 @@ def test_text_settings_that_cannot_work_are_refused(pretrained, tmp_path):
 def test_the_published_setting_takes_a_step_of_each_kind(pretrained, tmp_path):
     words = f"experiment=atc_text_published {BRIEF} aggregator.objective_order=cycle"
     settings = text_settings(words, pretrained, tmp_path)
-    assert sorted(build_atc(settings, build_clients(settings), None).top_k) == [8] * 9 + [16] * 9
+    assert sorted(build_aggregator(settings, build_clients(settings)).top_k) == [8] * 9 + [16] * 9
     metrics = train(settings)
     assert len(metrics["atc/groups"][2]) == 5
     assert metrics["train/contrastive_loss"][4] > 0

@@ -11,6 +11,7 @@ from flight.data import ImageData, ImageSet, labelled_subset, load_images
 from flight.data.images import refuse_doubtful_layout
 from flight.errors import SetupError, nearest
 from flight.experiment.evaluation.plan import EvaluationPlan
+from flight.runfolder import layout
 from flight.runfolder.record import Record
 
 Task = tuple[ImageSet, ImageSet]  # labelled and tested
@@ -40,7 +41,7 @@ def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> Ima
 
 def read_partition(folder: Path) -> dict[str, Any]:
     """The run's partition, or nothing if it was made from Python without one."""
-    path = folder / "partition.json"
+    path = folder / layout.PARTITION
     try:
         return json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError) as error:

@@ -13,7 +13,8 @@ from flight.errors import SetupError
 from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
 from flight.experiment.evaluation.settings import parse
 from flight.files import write_json
-from flight.runfolder.reading import EVALUATIONS, find_runs, read_evaluations, read_run
+from flight.runfolder import layout
+from flight.runfolder.reading import find_runs, read_evaluations, read_run
 from flight.runfolder.record import Record
 from flight.runfolder.settings import differences, flatten
 
@@ -71,7 +72,7 @@ def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Ou
         if not request.overwrite and (first := _stored(folder, plan)):  # another process was faster
             return Outcome(plan.name, first, skipped=True)
         entries = read_evaluations(folder) | {plan.name: entry}
-        write_json(folder / EVALUATIONS, entries)
+        write_json(folder / layout.EVALUATIONS, entries)
         if run.finished:  # reopening any other W&B run would mark it as finished
             _mirror(run, entries)
     return Outcome(plan.name, entry, skipped=False)
@@ -96,7 +97,7 @@ def _stored(folder: Path, plan: EvaluationPlan) -> dict[str, Any] | None:
 
 def _lock(folder: Path) -> Any:
     try:
-        return FileLock(folder / ".evaluations.lock").acquire()
+        return FileLock(folder / layout.EVALUATIONS_LOCK).acquire()
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error.strerror}. Evaluate a copy of it.") from error
 

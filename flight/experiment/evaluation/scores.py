@@ -5,11 +5,12 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from flight.core.hardware import Hardware
-from flight.evaluation.encoders import SavedEncoder, encoder_files
+from flight.evaluation.encoders import SavedEncoder
 from flight.evaluation.protocols import score
 from flight.experiment.evaluation.data import Task, holdout_tasks, load, read_partition, shared_task
 from flight.experiment.evaluation.plan import EvaluationPlan
 from flight.experiment.evaluation.settings import Request
+from flight.runfolder.layout import encoder_files
 from flight.runfolder.record import Record
 
 

@@ -1,0 +1,2 @@
+defaults:
+  - /byzantine/alie@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /byzantine/gaussian@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /byzantine/ipm@_here_

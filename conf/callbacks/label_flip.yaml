@@ -1,0 +1,2 @@
+defaults:
+  - /byzantine/label_flip@_here_

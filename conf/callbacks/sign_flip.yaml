@@ -1,0 +1,2 @@
+defaults:
+  - /byzantine/sign_flip@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /update/fedema@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /update/fedu@_here_

@@ -1,0 +1,100 @@
+"""One run as the command line describes it, for the commands and for notebooks alike."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flight.config import overrides as words
+from flight.config.catalogue import Catalogue
+from flight.config.compose import load_settings
+from flight.config.naming import run_folder
+from flight.errors import SetupError
+from flight.runfolder import layout
+from flight.workers.ranks import find_ranks
+
+if TYPE_CHECKING:  # settings are checked before torch is imported
+    from flight.experiment.clients import Clients
+    from flight.federation import Federation
+    from flight.server.result import Result
+
+
+class Experiment:
+    """A run's checked settings, and what they build. `flight.build` makes one.
+
+    Attributes:
+        settings: Every setting, as the run's config.yaml will hold them. Read-only.
+        folder: The run folder.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], folder: Path) -> None:
+        self.settings, self.folder = settings, folder
+
+    def __repr__(self) -> str:
+        return f"Experiment({str(self.folder)!r})"
+
+    @cached_property
+    def clients(self) -> "Clients":
+        """The model and each client's data, read on first use."""
+        from flight.experiment.assembly import build_clients
+
+        return build_clients(self.settings)
+
+    @cached_property
+    def federation(self) -> "Federation":
+        """The Federation of those clients, which writes to `folder`."""
+        from flight.experiment.assembly import build_federation
+
+        return build_federation(self.settings, self.clients, self.folder)
+
+    def fit(self) -> "Result":
+        """Do what `flight train` does: train or continue the run, then score it by the protocols in `evaluate`."""
+        from flight.experiment.evaluation.evaluate import evaluate_run
+        from flight.runfolder.folder import read_summary
+        from flight.tracking.progress import scores_text
+
+        before, federation = read_summary(self.folder), self.federation
+        for line in self.clients.report:
+            tell(line)
+        result = federation.fit(self.settings["rounds"])
+        if not result.is_server:
+            return result
+        summary = read_summary(self.folder)
+        outcome = "Already finished" if summary == before else "Finished"
+        reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
+        print(
+            f"{outcome} after {summary['round']} rounds{reason}.  {scores_text(summary['last'])}", flush=True
+        )
+        for protocol in self.settings["evaluate"]:
+            print(evaluate_run(self.folder, [f"protocol={protocol}"]), flush=True)
+        if summary.get("wandb", {}).get("mode") == "offline":
+            print(
+                f"W&B ran offline. To upload the run: wandb sync {self.folder / layout.WANDB}/offline-run-*"
+            )
+        print(f"The results are in {self.folder}", flush=True)
+        return result
+
+
+def build(overrides: Sequence[str], *, config_dirs: Sequence[str | os.PathLike[str]] = ()) -> Experiment:
+    """The experiment that `flight train` would run. Its settings are checked now; no data is read yet.
+
+    Args:
+        overrides: The command's words, such as ["experiment=quickstart", "rounds=2"].
+        config_dirs: Folders with config files of your own, as for --config-dir.
+    """
+    if isinstance(overrides, str | Mapping) or not all(isinstance(word, str) for word in overrides):
+        raise SetupError(
+            f'overrides={overrides!r}: give a list of words, such as ["model=simclr", "rounds=2"].'
+        )
+    if isinstance(config_dirs, str | os.PathLike):
+        raise SetupError(f"config_dirs={config_dirs!r}: give a list of folders, even for one.")
+    settings = load_settings(words.parse(overrides), Catalogue(config_dirs))
+    return Experiment(settings, run_folder(settings))
+
+
+def tell(text: str) -> None:
+    """Print a line about the run's course once, however many ranks there are."""
+    if find_ranks().rank == 0:
+        print(text, file=sys.stderr, flush=True)
