@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from flight.client.engine import Brief
 from flight.client.lean_loop import check_lean
-from flight.client.worker import Brief, Worker
+from flight.client.one_by_one import OneByOne
 from flight.core import Callback, Plan, Run, signals
 from flight.core.codec import copy_to
 from flight.core.hardware import choose_precision
@@ -84,9 +85,9 @@ class Fitting:
             planning.check_shared_layers(plan)
         if local.loop == "lean":
             check_lean(model, self.precision)
-        self.worker = Worker(Brief.of(plan), self.device)
+        self.engine = OneByOne(Brief.of(plan), self.device)
         store = ClientStore(None, given.cache_bytes)  # until the run begins, nothing may touch its folder
-        run = Run(plan, self.device, plan.initial.to(self.device), store, OneProcess(self.worker))
+        run = Run(plan, self.device, plan.initial.to(self.device), store, OneProcess(self.engine))
         run.folder, run.config = folder, self.provenance.config(length)
         for rule in self.rules:
             rule.setup(plan)
@@ -123,9 +124,9 @@ class Fitting:
                 for peer in links.peers:
                     links.send(peer, {**start, "agreed": self.provenance.agreed()})
             elif given.workers > 1 and not run.done:
-                links = workers.enter_context(spawned(self.worker.brief, given.hardware, given.workers))
+                links = workers.enter_context(spawned(self.engine.brief, given.hardware, given.workers))
             if links is not None:
-                run.pool = ManyProcesses(self.worker, links)
+                run.pool = ManyProcesses(self.engine, links)
             self._play(run, archive)
         return Result(run)
 
@@ -139,7 +140,7 @@ class Fitting:
             self.modules.start_from(start["initial"])
         run = self.prepare(start["length"] if start else None)
         if start is not None:
-            serve(links, self.worker)
+            serve(links, self.engine)
         return Result(run, is_server=False)
 
     def _play(self, run: Run, archive: Archive | None) -> None:
@@ -180,7 +181,7 @@ class Fitting:
             problem = str(error) or type(error).__name__
             raise
         finally:
-            run.pool = OneProcess(self.worker)
+            run.pool = OneProcess(self.engine)
             # "finished" is written last, so that a kill before it leaves the trackers' work to be redone.
             with signals.deferred(), _full_disk(run), suppress(*([OSError] if problem else [])):
                 try:

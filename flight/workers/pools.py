@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flight.client.worker import Worker
+from flight.client.engine import Engine
 from flight.core import Update, Weights, signals
 from flight.core.codec import count_bytes, map_tensors
 from flight.core.messages import Job
@@ -17,11 +17,11 @@ AHEAD_BYTES = 256 * 2**20  # how far one worker may run ahead of the result that
 
 
 class OneProcess:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
-        return (self._worker.run(make(index)) for index in range(len(costs)))
+        return self._engine.run(map(make, range(len(costs))))
 
 
 def balance(costs: Sequence[float], workers: int) -> list[int]:
@@ -38,13 +38,13 @@ def balance(costs: Sequence[float], workers: int) -> list[int]:
 class ManyProcesses:
     """Rank 0's side: hands out jobs, does its own share, and raises as soon as any worker is in trouble."""
 
-    def __init__(self, worker: Worker, links: Links) -> None:
-        self._worker, self._links = worker, links
+    def __init__(self, engine: Engine, links: Links) -> None:
+        self._engine, self._links = engine, links
         self._tickets = itertools.count()
         self._running: dict[int, dict[int, str]] = {peer: {} for peer in links.peers}
         self._held: dict[int, Weights] = {}  # what each worker was sent last
         self._results: dict[int, Any] = {}
-        worker.check = self._check
+        engine.check = self._check
 
     def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
         owners = balance(costs, self._links.size) if len(costs) > 1 else [SERVER] * len(costs)
@@ -70,7 +70,7 @@ class ManyProcesses:
                 if ticket in self._results:
                     break
                 if task := take(SERVER):
-                    self._results[task[0]] = self._worker.run(task[1])
+                    (self._results[task[0]],) = self._engine.run([task[1]])
                 else:
                     self._collect(wait=True)
             ahead[owner].popleft()
@@ -84,7 +84,7 @@ class ManyProcesses:
         self._check()
 
     def _collect(self, wait: bool) -> None:
-        device = self._worker.device
+        device = self._engine.device
         while wait or not self._links.inbox.empty():
             wait = False
             peer, message = self._links.inbox.get()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flight.client.worker import Worker
+from flight.client.engine import Engine
 from flight.core import Update, signals
 from flight.core.messages import Job
 from flight.errors import Interrupted, RunError, SetupError
@@ -22,19 +22,19 @@ def receive(links: Links) -> dict[str, Any] | None:
     return None if "ended" in message else message
 
 
-def serve(links: Links, worker: Worker) -> None:
+def serve(links: Links, engine: Engine) -> None:
     def check() -> None:
         signals.check()
         while links.alarms:  # skip the queued jobs, up to the message that ends the run
             if receive(links) is None:
                 raise RunError(f"Rank {links.rank} stops, as rank 0 has left.")
 
-    worker.check = check
+    engine.check = check
     weights = None
     while (message := receive(links)) is not None:
         if message["job"]["weights"] is not None:
-            weights = message["job"]["weights"].to(worker.device)
-        result = worker.run(Job(**{**message["job"], "weights": weights}))
+            weights = message["job"]["weights"].to(engine.device)
+        (result,) = engine.run([Job(**{**message["job"], "weights": weights})])
         kind, value = ("update", vars(result)) if isinstance(result, Update) else ("answer", result)
         links.send(SERVER, {"ticket": message["ticket"], kind: value})
 

@@ -1,0 +1,63 @@
+"""The plain engine: one job after another, under a Trainer or the lean loop."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from flight.client import visiting
+from flight.client.engine import Brief, blamed
+from flight.client.lean_loop import train_lean
+from flight.client.live import LiveModel
+from flight.client.stand_in import StandIn
+from flight.client.trainer_loop import train_with_trainer
+from flight.client.training import Training
+from flight.core import Update, Visit, signals
+from flight.core.codec import copy_to
+from flight.core.messages import Job
+
+LIVE_MODELS = 8  # modules kept built when clients differ
+
+
+class OneByOne:
+    width = 1
+
+    def __init__(self, brief: Brief, device: torch.device) -> None:
+        self.brief, self.device = brief, device
+        self.check: Callable[[], None] = signals.check
+        self._models: OrderedDict[int, LiveModel] = OrderedDict()
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        return map(self._run, jobs)
+
+    def _run(self, job: Job) -> Any:
+        with blamed(job):
+            self.check()
+            live, visit = self._live(job.client or 0), visiting.new_visit(job, self.brief, self.device)
+            return self._train(live, visit) if job.rule is None else self._answer(live, visit, job.rule)
+
+    def _live(self, client: int) -> LiveModel:
+        brief = self.brief
+        key = 0 if brief.same_model else client
+        live = self._models.pop(key, None) or LiveModel(
+            brief.new_model(key), self.device, brief.local.compile
+        )
+        self._models[key] = live
+        if len(self._models) > LIVE_MODELS:
+            self._models.popitem(last=False)
+        return live
+
+    def _train(self, live: LiveModel, visit: Visit) -> Update:
+        visiting.receive(live, visit, self.brief)
+        training = Training(live.model, visit, self.brief.rules, self.check)
+        with torch.enable_grad():
+            (train_lean if visit.local.loop == "lean" else train_with_trainer)(training, self.brief.precision)
+        return visiting.send(live, training, self.brief)
+
+    def _answer(self, live: LiveModel, visit: Visit, rule: int) -> Any:
+        visiting.load(live, visit)
+        StandIn(live.model, training=False)
+        live.model.eval()
+        with torch.no_grad():
+            return copy_to(self.brief.rules[rule].on_query(live.model, visit), self.device)
