@@ -12,13 +12,14 @@ from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Run, Sa
 from flight.core.hardware import Hardware
 from flight.errors import SetupError, check_choice, check_count
 from flight.evaluation.defaults import default_monitors
+from flight.runfolder.settings import Composed
 from flight.samplers import Uniform
 from flight.server import planning
 from flight.server.arguments import Arguments
 from flight.server.fitting import Fitting
 from flight.server.result import Result
 from flight.tracking.accounts import Accounts
-from flight.tracking.progress import Progress
+from flight.tracking.progress import Heading, Progress
 
 
 class Federation:
@@ -48,7 +49,7 @@ class Federation:
         accelerator: "auto" (CUDA if there is any, else the CPU), "cpu", "gpu", "cuda" or "mps".
         precision: "32-true", "bf16-mixed" or "16-mixed".
         deterministic: On CUDA, ask for repeatable kernels, which are slower. torch warns where it has none.
-        cache_mb: Client state held in memory; the rest lies on disk.
+        cache_mb: Client state held in memory; the rest lies on disk. A GPU holds some besides.
         progress: Show a progress bar or, without a terminal, a line for each round.
         config: Further settings that define the experiment, such as how you partitioned the data. They are
             recorded, compared on resuming, and used by `compare`.
@@ -126,6 +127,7 @@ class Federation:
                 Accounts(),
                 *monitors,
                 *callbacks,
+                *([Heading()] if progress or isinstance(config, Composed) else []),
                 *([Progress()] if progress else []),
             ],
             clients_per_round=planning.cohort_size(clients_per_round, len(data)),

@@ -87,6 +87,9 @@ class FedDynClient(ClientRule):
     Clipping covers the whole penalty; the authors' code leaves its alpha · θ term outside.
     """
 
+    fastest_loop = "graph"
+    elementwise = True
+
     def __init__(self, alpha: float, size_weighted: bool) -> None:
         self.alpha = alpha
         self.size_weighted = size_weighted

@@ -25,6 +25,9 @@ class FedProx(FedAvg):
 class FedProxClient(ClientRule):
     """Keeps a client near the weights that it was sent. As a rule of its own, it serves any aggregator."""
 
+    fastest_loop = "graph"
+    elementwise = True
+
     def __init__(self, mu: float) -> None:
         check_range("mu", mu, 0)
         self.mu = mu

@@ -56,7 +56,7 @@ def train_lean(training: Training, precision: str) -> None:
         accumulate_grad_batches=training.local.accumulate,
     )
     vars(model)["log"] = recorder.log
-    optimizer, schedulers = _optimizer_and_schedulers(model)
+    optimizer, schedulers = optimizer_and_schedulers(model)
     trainer.optimizers = [optimizer]
     training.start([optimizer], [config["scheduler"] for config in schedulers])
     model.on_fit_start()
@@ -139,7 +139,7 @@ def _unprofiled_step(optimizer: Any) -> None:
         step.__wrapped__(optimizer)
 
 
-def _optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[dict[str, Any]]]:
+def optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[dict[str, Any]]]:
     """Read every form in which `configure_optimizers` can give one optimiser."""
     found: Any = model.configure_optimizers()
     if isinstance(found, list | tuple) and len(found) == 1:

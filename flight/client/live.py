@@ -59,7 +59,7 @@ class LiveModel:
             self._with_extra[path].set_extra_state(state)
 
     def read(self, sent: Weights) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
-        """Copies of the delta, the shared buffers, and (on the CPU) the other tensors that are not fresh."""
+        """Copies of the delta, the shared buffers, and the other tensors that are not fresh."""
         now = self._tensors if self._registered() == self._as_built else named_tensors(self.model)
         self._check_shapes(now)
         delta = sent.subtract_from([now[name] for name in sent.layout.names])
@@ -67,7 +67,7 @@ class LiveModel:
             name: now[name].detach().clone(memory_format=torch.contiguous_format) for name in sent.buffers
         }
         private = {
-            name: now[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            name: now[name].detach().clone(memory_format=torch.contiguous_format)
             for name in self._unsent[sent.layout]
             if name in now and now[name].shape == self.fresh[name].shape
             if not torch.equal(now[name], self.fresh[name])

@@ -10,7 +10,7 @@ from flight.client.training import Training
 from flight.core import ClientRule, Update, Visit, seeding
 from flight.core.batches import place
 from flight.core.codec import copy_to, map_tensors, tensors_in
-from flight.core.finite import is_finite, stayed_finite
+from flight.core.finite import all_finite, stayed_finite
 from flight.core.messages import Job
 from flight.core.rule import overrides
 from flight.core.visit import EXTRA, OPTIMIZER, PRIVATE
@@ -63,8 +63,8 @@ def send(live: LiveModel, training: Training, brief: Brief) -> Update:
     visit.state.pop(PRIVATE, None)
     if extra := live.extra_state():
         visit.state[EXTRA] = extra
-    finite = all(map(is_finite, tensors_in(visit.state))) and stayed_finite(private, live.fresh)
-    state = copy_to(visit.state, "cpu")
+    finite = all_finite(tensors_in(visit.state)) and stayed_finite(private, live.fresh)
+    state = copy_to(visit.state)
     if private or live.greets:
         state[PRIVATE] = private
     assert visit.client is not None

@@ -34,8 +34,10 @@ class _Local(_Section):
     clip_norm: Positive | None
     keep_optimizer: bool
     keep_statistics: bool
-    loop: Literal["lightning", "lean"]
+    loop: Literal["auto", "lightning", "lean", "graph"]
     compile: bool
+    lanes: Count | None
+    stack: Count | None
 
 
 class _KNN(_Section):

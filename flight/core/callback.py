@@ -21,6 +21,9 @@ class Callback(Described):
 
     #: True if non-finite updates are to be expected, so that by default they are excluded and not fatal.
     expects_faults = False
+    #: True if `on_row` reads only the row, and so may be called while the next round trains. If any callback's
+    #: does not say so, each round waits for the checkpoint of the one before.
+    row_may_wait = False
 
     @property
     def affects_results(self) -> bool:

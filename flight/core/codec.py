@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,13 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return tree.copy() if isinstance(tree, np.ndarray) else tree
 
 
-def copy_to(tree: Any, device: torch.device | str) -> Any:
-    """A copy that shares no storage. It is contiguous, as it would be had it been saved and loaded."""
-    return map_tensors(tree, lambda t: t.detach().to(device, copy=True).contiguous())
+def copy_to(tree: Any, device: torch.device | str | None = None) -> Any:
+    """A copy that shares no storage, by default where each tensor lies.
+
+    It is contiguous, as it would be had it been saved and loaded.
+    """
+    layout = torch.contiguous_format
+    return map_tensors(tree, lambda t: t.detach().to(device or t.device, copy=True, memory_format=layout))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -48,15 +53,18 @@ def count_bytes(tree: Any) -> int:
 
 
 def encode(tree: Any) -> bytes:
+    return b"".join(pieces(tree))
+
+
+def pieces(tree: Any) -> list[Any]:
+    """The header and each tensor's memory, which in turn make up the file.
+
+    The library's own `save` would copy every tensor twice, and hold up all other threads while it does.
+    """
     tensors: dict[str, Tensor] = {}
-    storages: set[int] = set()
 
     def keep(tensor: Tensor) -> str:
-        tensor = tensor.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:
-            tensor = tensor.clone()  # safetensors refuses tensors that share memory
-        storages.add(tensor.untyped_storage().data_ptr())
-        tensors[name := str(len(tensors))] = tensor
+        tensors[name := str(len(tensors))] = tensor.detach().cpu().contiguous()
         return name
 
     def pack(value: Any, path: str) -> Any:
@@ -79,8 +87,24 @@ def encode(tree: Any) -> bytes:
             "tensors, arrays, Weights, numbers, text and None, in dicts, lists, tuples and sets."
         )
 
-    structure = json.dumps(pack(tree, ""))
-    return safetensors.torch.save(tensors, metadata={"tree": structure})
+    header: dict[str, Any] = {"__metadata__": {"tree": json.dumps(pack(tree, ""))}}
+    memory, end = [], 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # so each is aligned
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _type_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
+        memory.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return [_opening(header), *memory]
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    return _header(safetensors.torch.save({"sample": torch.zeros(1, dtype=dtype)}))[0]["sample"]["dtype"]
+
+
+def _opening(header: dict[str, Any]) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def weights_file(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
@@ -88,9 +112,7 @@ def weights_file(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
     content = safetensors.torch.save(tensors, metadata)
     header, end = _header(content)
     header["__metadata__"] = dict(sorted(metadata.items()))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, memoryview(content)[end:]])
+    return b"".join([_opening(header), memoryview(content)[end:]])
 
 
 def _header(content: bytes) -> tuple[dict[str, Any], int]:

@@ -11,7 +11,10 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 import torch
 from torch import Tensor, nn
 
+from flight.errors import check_choice
+
 Contract = TypeVar("Contract")
+LOOPS = ("lightning", "lean", "graph")  # from the slowest
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Traits:
             names, and "" is the whole module.
         private_modules: These stay with the client and shape its predictions, as a personal head does.
         auxiliary_modules: These stay with the client and serve training alone, as a target network does.
+        compiled_methods: What `local.compile` compiles, instead of the module's children. Each takes a batch of
+            inputs first.
+        scratch_attributes: Those that every step sets before it reads them, so that replaying it may skip them.
     """
 
     uses_labels: bool = True
@@ -36,11 +42,23 @@ class Traits:
     shared_modules: Sequence[str] = ("",)
     private_modules: Sequence[str] = ()
     auxiliary_modules: Sequence[str] = ()
+    compiled_methods: Sequence[str] = ()
+    scratch_attributes: Sequence[str] = ()
 
 
 def traits(model: object) -> Traits:
     """Read them after `ClientRule.prepare`, which may change them. Of a class, only class attributes count."""
     return Traits(**{name: getattr(model, name, default) for name, default in vars(Traits()).items()})
+
+
+def allows(part: object, loop: str) -> bool:
+    """Whether a module, backbone, augmentation or rule has declared that loop, or a faster one, safe.
+
+    It does so as `fastest_loop`, in its own class or on itself. A subclass does not inherit the declaration.
+    """
+    declared = {**vars(type(part)), **getattr(part, "__dict__", {})}.get("fastest_loop", LOOPS[0])
+    check_choice(f"{type(part).__name__}.fastest_loop", declared, LOOPS)
+    return LOOPS.index(declared) >= LOOPS.index(loop)
 
 
 def offers(thing: object, contract: type[Contract]) -> TypeGuard[Contract]:

@@ -43,7 +43,8 @@ class Hardware:
         """Fix the threads and the choice of kernels, and leave the caller's settings and generators as found."""
         cudnn = torch.backends.cudnn
         threads, kernels = torch.get_num_threads(), (cudnn.benchmark, cudnn.deterministic)
-        cuda = device.type == "cuda"
+        memory: Any = torch.utils.deterministic
+        cuda, fills = device.type == "cuda", memory.fill_uninitialized_memory
         strict = cuda and self.deterministic and not torch.are_deterministic_algorithms_enabled()
         torch.set_num_threads(self.threads)
         if cuda:
@@ -52,6 +53,8 @@ class Hardware:
         if strict:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
+            # It would fill every new tensor with NaN, which costs time and changes no correct result.
+            memory.fill_uninitialized_memory = False
         try:
             with seeding.seeded(0, device):
                 yield
@@ -61,6 +64,15 @@ class Hardware:
                 cudnn.benchmark, cudnn.deterministic = kernels
             if strict:
                 torch.use_deterministic_algorithms(False)
+                memory.fill_uninitialized_memory = fills
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU's memory, with what torch has set aside and does not use. Any other device counts as full."""
+    if device.type != "cuda":
+        return 0
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + spare
 
 
 def numerics() -> dict[str, Any]:

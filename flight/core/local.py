@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from flight.core.contracts import LOOPS
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
 
 SCHEDULES = ("constant", "cosine", "linear", "exponential")
@@ -19,7 +20,8 @@ class LocalTraining:
         batch_size: A client with fewer examples trains on one short batch.
         drop_last: Drop an epoch's last, short batch. A last batch of one example is always dropped.
         accumulate: Batches per optimiser step.
-        loop: "lightning" is a real Trainer; "lean" gives the same bits with less overhead.
+        loop: "lightning" is a real Trainer. "lean" gives the same bits with less overhead, and so does "graph",
+            which replays each step as a CUDA graph. "auto" is the fastest that all parts have declared safe.
         schedule: Scales the module's learning rate. "cosine" and "exponential" are constant within a round;
             "linear" rises over the first `warmup` of all steps and then falls to zero, step by step.
             A function is given the number of rounds already done and returns the factor.
@@ -29,7 +31,12 @@ class LocalTraining:
         clip_norm: Largest Euclidean norm of the gradient, client rules' terms included.
         keep_optimizer: Keep each client's optimiser and scheduler state between its visits.
         keep_statistics: Keep BatchNorm's running statistics with each client instead of aggregating them.
-        compile: Run the module's children through `torch.compile`, once per process.
+        compile: Run the loss and the augmentation of a built-in image model, or else the module's children,
+            through `torch.compile`, once per process.
+        lanes: Clients that the "graph" loop trains side by side. It changes no bit. By default it follows from
+            the GPU's free memory.
+        stack: Train this many clients as one batched computation. Results depend on it by rounding, and by the
+            draws of random layers.
     """
 
     epochs: int | None = None
@@ -37,7 +44,7 @@ class LocalTraining:
     batch_size: int = 128
     drop_last: bool = True
     accumulate: int = 1
-    loop: str = "lightning"
+    loop: str = "auto"
     schedule: str | Callable[[int], float] = "constant"
     schedule_rounds: int | None = None
     warmup: float = 0.0
@@ -46,18 +53,20 @@ class LocalTraining:
     keep_optimizer: bool = False
     keep_statistics: bool = False
     compile: bool = False
+    lanes: int | None = None
+    stack: int | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise SetupError(
                 f"local.epochs={self.epochs} and local.steps={self.steps}: set only one of them."
             )
-        for name in ("epochs", "steps", "schedule_rounds"):
+        for name in ("epochs", "steps", "schedule_rounds", "lanes", "stack"):
             if getattr(self, name) is not None:
                 check_count(f"local.{name}", getattr(self, name))
         check_count("local.batch_size", self.batch_size)
         check_count("local.accumulate", self.accumulate)
-        check_choice("local.loop", self.loop, ("lightning", "lean"))
+        check_choice("local.loop", self.loop, ("auto", *LOOPS))
         if not callable(self.schedule):
             check_choice("local.schedule", self.schedule, SCHEDULES)
         check_range("local.warmup", self.warmup, 0, 0.99)
@@ -70,6 +79,15 @@ class LocalTraining:
                 )
         if self.clip_norm is not None:
             check_positive("local.clip_norm", self.clip_norm)
+        if (self.lanes or 1) > 1 and self.loop in ("lightning", "lean"):
+            raise SetupError(
+                f"local.lanes={self.lanes} needs local.loop=graph. Choose it, or unset local.lanes."
+            )
+        clashes = {"loop=lightning": self.loop == "lightning", "lanes": self.lanes, "compile": self.compile}
+        for other in filter(clashes.get, clashes) if self.stack else ():
+            raise SetupError(
+                f"local.stack={self.stack} cannot be combined with local.{other}. Leave one out."
+            )
 
     @property
     def schedule_ends(self) -> bool:

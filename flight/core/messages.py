@@ -36,10 +36,11 @@ class Update:
         size: Examples that the client holds.
         examples: Examples processed in this visit, repeats included.
         metrics: `train/loss` and whatever the module and the rules logged.
-        state: The client's new state. It is stored only if the update is accepted.
+        state: The client's new state, on any device. It is stored only if the update is accepted.
         weight: The aggregation weight that the sampler gave this client.
         faulty: Set by simulated faults, for logging. A robust rule must not decide by it.
         finite_state: Whether the tensors in `state` are free of new NaNs and infinities.
+        norm: The length of `delta`, if the engine has measured it and found the whole update finite.
     """
 
     client: int
@@ -52,3 +53,4 @@ class Update:
     weight: float = 1.0
     faulty: bool = False
     finite_state: bool = True
+    norm: float | None = field(default=None, kw_only=True)

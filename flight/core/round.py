@@ -110,10 +110,10 @@ class Round:
             client = clients[index]
             weights, messages = run.plan.aggregator.weights_for(client, run), self._messages.pop(client, {})
             self.bytes_down += weights.nbytes + count_bytes(messages)
-            return Job(self.number, client, weights, run.store.get(client) or {}, messages)
+            return Job(self.number, client, weights, run.store.held(client) or {}, messages)
 
         costs = [1 if run.plan.local.steps else run.plan.sizes[client] for client in clients]
-        for update in run.pool.map(job, costs):
+        for update in run.pool.map(job, costs, together=run.plan.local.stack):
             update.weight = self.cohort[update.client]
             self.bytes_up += update.delta.nbytes + count_bytes(update.buffers)
             yield update
@@ -130,7 +130,7 @@ class Round:
             weights = run.plan.aggregator.evaluated_weights(client, run) if common is None else common
             if not self.evaluating:
                 self.bytes_down += weights.nbytes + count_bytes(message)
-            state = {} if client is None else run.store.get(client) or {}
+            state = {} if client is None else run.store.held(client) or {}
             return Job(self.number, client, weights, state, {"query": message}, position)
 
         for answer in run.pool.map(job, [1] * len(tasks)):

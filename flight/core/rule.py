@@ -16,7 +16,13 @@ class ClientRule(Described):
 
     Each worker holds a copy of the rule and visits many clients with it. Keep settings on `self`, a visit's
     working values in `visit.scratch`, and whatever must outlive the visit in `visit.state`.
+
+    A rule may set `fastest_loop` to "lean" or "graph", as a module may. "graph" promises that `adjust_gradients`
+    reads only the module, `visit.buffer`s and values that are the same in all visits or given to `visit.vary`.
     """
+
+    #: True if `adjust_gradients` also treats each element on its own, so that it can serve a stack of clients.
+    elementwise = False
 
     def prepare(self, model: LightningModule) -> None:
         """Check or configure flight's copy of a module, before anything is read from it."""

@@ -41,6 +41,7 @@ class Plan:
         initial: The shared weights before round 1.
         rules: The user's rules, then those that callbacks supplied.
         callbacks: All of them, the sampler and the aggregator first.
+        local: As given, but with the loop that "auto" chose. `loop_reason` says why it is no faster one.
     """
 
     seed: int
@@ -59,6 +60,7 @@ class Plan:
     aggregator: WeightSource
     rules: Sequence[Any]
     callbacks: Sequence[Any]
+    loop_reason: str = ""
 
     @property
     def clients(self) -> int:
@@ -79,8 +81,13 @@ class Plan:
 class Pool(Protocol):
     """Somewhere to run jobs."""
 
-    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
-        """The results of `make(0)`, `make(1)`, ... in that order. `costs` are their relative durations."""
+    def map(
+        self, make: Callable[[int], Job], costs: Sequence[float], together: int | None = None
+    ) -> Iterator[Any]:
+        """The results of `make(0)`, `make(1)`, ... in that order.
+
+        `costs` are their relative durations. Each run of `together` jobs goes to one engine at once.
+        """
 
 
 @dataclass

@@ -65,6 +65,8 @@ class LabelFlip(Fault):
 class FlipLabels(ClientRule):
     """Flips the labels in the visits that were told to."""
 
+    fastest_loop = "graph"
+
     def on_batch(self, batch: Any, visit: Visit) -> Any:
         return _flipped(batch, visit.messages[_MESSAGE]) if _MESSAGE in visit.messages else batch
 

@@ -25,6 +25,7 @@ class Backbone(nn.Module):
         std: Divides each channel next.
     """
 
+    fastest_loop = "graph"
     mean: Tensor
     std: Tensor
 

@@ -25,6 +25,9 @@ class BYOL(SelfSupervised):
         momentum: The share of itself that the target then keeps.
     """
 
+    fastest_loop = "graph"
+    scratch_attributes = ("_followed",)
+
     def __init__(
         self,
         backbone: nn.Module,

@@ -39,6 +39,7 @@ class MoCo(SelfSupervised):
     Batches are not shuffled across devices, as that does nothing on one.
     """
 
+    fastest_loop = "graph"
     auxiliary_modules = ("target", "queue")
 
     def __init__(

@@ -39,6 +39,7 @@ class MultiTask(ImageModel):
             as they are, on each set's images with a choice among its labels, and the scores are averaged.
     """
 
+    fastest_loop = "graph"
     objectives = ("simclr", "simsiam", "rotation")
     shared_modules: tuple[str, ...] = ("backbone",)
     assign_modules = ("projectors", "predictor")

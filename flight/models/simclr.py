@@ -12,6 +12,8 @@ from flight.models.losses import nt_xent_loss
 class SimCLR(SelfSupervised):
     """Tells each image's other view from the rest of the batch. Both views pass as one batch."""
 
+    fastest_loop = "graph"
+
     def __init__(
         self,
         backbone: nn.Module,

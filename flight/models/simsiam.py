@@ -11,6 +11,8 @@ from flight.models.losses import simsiam_loss, symmetric_loss
 class SimSiam(SelfSupervised):
     """One encoder sees both views. With `predictor="none"` this is the Symmetric model of Zhuang et al."""
 
+    fastest_loop = "graph"
+
     def __init__(
         self,
         backbone: nn.Module,

@@ -14,6 +14,8 @@ from flight.models.optimizer import Optimizer
 class Supervised(ImageModel):
     """A backbone and a linear head under cross-entropy. With `private_head`, each client keeps its own head."""
 
+    fastest_loop = "graph"
+
     def __init__(
         self,
         backbone: nn.Module,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def divergence(a: Mapping[str, Tensor], b: Mapping[str, Tensor], norm: str) -> float:
     """Over the tensors of `a`: "l2" is the norm of all differences, "conv_mean" the mean of each one's norm."""
-    norms = torch.stack([(value.cpu() - b[name].cpu()).double().norm() for name, value in a.items()])
+    norms = torch.stack([_wide(value - b[name].to(value.device)).norm() for name, value in a.items()])
     return float(norms.norm() if norm == "l2" else norms.mean())
 
 
@@ -19,3 +19,7 @@ def blend(received: Mapping[str, Tensor], own: Mapping[str, Tensor], share: floa
             value.copy_(own[name])
         else:
             value.lerp_(own[name], share)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()

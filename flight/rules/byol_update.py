@@ -34,6 +34,8 @@ class BYOLUpdate(ClientRule):
         selective: Reset a client that missed the previous round. By default on under "fedema", else off.
     """
 
+    fastest_loop = "graph"
+
     def __init__(
         self,
         encoder: str = "online",
@@ -189,6 +191,8 @@ class BYOLUpdate(ClientRule):
 class FedEMA(BYOLUpdate):
     """The further a client has diverged, the more of its own encoder and predictor it keeps."""
 
+    fastest_loop = "graph"
+
     def __init__(
         self,
         *,
@@ -205,6 +209,8 @@ class FedEMA(BYOLUpdate):
 
 class FedU(BYOLUpdate):
     """A client takes the global predictor only while its divergence is below `threshold`."""
+
+    fastest_loop = "graph"
 
     def __init__(self, threshold: float = 0.4, *, divergence: str = "drift", norm: str = "conv_mean") -> None:
         super().__init__("online", "dapu", threshold=threshold, divergence=divergence, norm=norm)

@@ -1,15 +1,17 @@
 """Keeps a run in its folder, and brings it back."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from flight.core import Callback, LocalTraining, Round, Run
+from flight.core.codec import copy_to
+from flight.core.store import Files
 from flight.errors import SetupError
-from flight.files import write_atomic
+from flight.files import write_atomic, write_json
 from flight.runfolder import folder as files
 from flight.runfolder import layout
 from flight.runfolder.checkpoint import Checkpoint, Checkpoints
@@ -63,7 +65,7 @@ class Archive:
         run.rows = files.read_rows(self.folder, saved.round)
         run.weights, run.stop_reason = saved.weights.to(run.device), saved.stop_reason
         run.summary.update(saved.summary)
-        run.store.reset(self.checkpoints.clients, saved.clients)
+        run.store.reset(self.checkpoints.clients, saved.clients, saved.round)
         load_states(callbacks, saved.callbacks, run.device)
         if not run.done and (changes := differences(saved.environment, self._environment)):
             warnings.warn(
@@ -85,25 +87,35 @@ class Archive:
         self._initial = self.checkpoints.save_initial(initial) if self.saved is None else self.saved.initial
         self.saved = None  # its weights need not stay in memory
 
-    def save_round(self, run: Run, callbacks: Sequence[Callback], round: Round) -> None:
-        """The row goes first: one that no checkpoint follows is dropped when the run continues."""
-        for name, picture in round.pictures.items():
-            write_atomic(layout.picture_path(self.folder, name, round.number), picture)
-        files.append_row(self.folder, round.row)
-        run.store.flush()
+    def writer(self, run: Run, round: Round) -> Callable[[], Files]:
+        """A function that stores the round just played, from copies, so that the next one need not wait for it.
+
+        The row goes first: one that no checkpoint follows is dropped when the run continues.
+        """
+        flush, summary = run.store.begin_flush(), files.summary_of(run)
         checkpoint = Checkpoint(
             round=round.number,
-            weights=run.weights,
-            callbacks=states_of(callbacks),
-            clients=run.store.files,
+            weights=copy_to(run.weights),
+            callbacks=copy_to(states_of(run.plan.callbacks)),
+            clients={},
             initial=self._initial,
             schedule_rounds=run.plan.schedule_rounds,
             stop_reason=run.stop_reason,
-            summary=run.summary,
+            summary=copy_to(run.summary),
             identity=self._identity,
             environment=self._environment,
         )
-        self.checkpoints.save(checkpoint)
+
+        def write() -> Files:
+            for name, picture in round.pictures.items():
+                write_atomic(layout.picture_path(self.folder, name, round.number), picture)
+            files.append_row(self.folder, round.row)
+            checkpoint.clients = flush()
+            self.checkpoints.save(checkpoint)
+            write_json(self.folder / layout.SUMMARY, summary)
+            return checkpoint.clients
+
+        return write
 
     def save_summary(self, run: Run, error: str | None = None) -> None:
         files.write_summary(self.folder, run, error)

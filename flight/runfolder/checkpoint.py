@@ -16,13 +16,12 @@ from torch import Tensor
 
 from flight.core import Weights
 from flight.core.codec import decode, encode
-from flight.core.store import ClientStore
+from flight.core.store import ClientStore, Files
 from flight.errors import RunError, SetupError
 from flight.files import PARTIAL, write_atomic, write_json
 from flight.runfolder.layout import FORMAT, INITIAL
 
 KEPT = 2
-Files = dict[str, tuple[int, int]]
 
 
 @dataclass

@@ -109,6 +109,10 @@ def _line(row: dict[str, Any]) -> str:
 
 
 def write_summary(folder: Path, run: Run, error: str | None = None) -> None:
+    write_json(folder / layout.SUMMARY, summary_of(run, error))
+
+
+def summary_of(run: Run, error: str | None = None) -> dict[str, Any]:
     last = run.rows[-1] if run.rows else {}
     summary = {
         "format": layout.FORMAT,
@@ -122,7 +126,7 @@ def write_summary(folder: Path, run: Run, error: str | None = None) -> None:
         **run.summary,
         "versions": versions(),
     }
-    write_json(folder / layout.SUMMARY, summary)
+    return plain(summary)
 
 
 def _best(rows: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ INCIDENTAL = (
     "evaluate_every",
     "experiment",
     "local.compile",
+    "local.lanes",
     "local.loop",
     "method",
     "output",

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from flight.client.choice import choose_loop, new_engine
 from flight.client.engine import Brief
-from flight.client.lean_loop import check_lean
-from flight.client.one_by_one import OneByOne
 from flight.core import Callback, Plan, Run, signals
 from flight.core.codec import copy_to
-from flight.core.hardware import choose_precision
+from flight.core.hardware import choose_precision, free_bytes
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
 from flight.runfolder.archive import Archive
@@ -21,6 +20,7 @@ from flight.runfolder.settings import differences
 from flight.server import planning
 from flight.server.arguments import Arguments
 from flight.server.provenance import Provenance
+from flight.server.publishing import Publisher
 from flight.server.result import Result
 from flight.server.rounds import RoundLoop
 from flight.workers.launch import joined
@@ -29,6 +29,8 @@ from flight.workers.pools import ManyProcesses, OneProcess
 from flight.workers.ranks import find_ranks
 from flight.workers.serve import receive, serve
 from flight.workers.spawn import spawned
+
+STATE_SHARE = 0.2  # of a GPU's free memory, for clients' state
 
 
 class Fitting:
@@ -83,10 +85,10 @@ class Fitting:
         planning.check_sizes(plan.sizes, model, local)
         if not plan.same_model:
             planning.check_shared_layers(plan)
-        if local.loop == "lean":
-            check_lean(model, self.precision)
-        self.engine = OneByOne(Brief.of(plan), self.device)
-        store = ClientStore(None, given.cache_bytes)  # until the run begins, nothing may touch its folder
+        plan = choose_loop(plan, self.device)
+        self.engine = new_engine(Brief.of(plan), self.device)
+        # Until the run begins, nothing may touch its folder.
+        store = ClientStore(None, given.cache_bytes, int(STATE_SHARE * free_bytes(self.device)))
         run = Run(plan, self.device, plan.initial.to(self.device), store, OneProcess(self.engine))
         run.folder, run.config = folder, self.provenance.config(length)
         for rule in self.rules:
@@ -147,18 +149,11 @@ class Fitting:
         given = self.given
         expected = given.non_finite == "auto" and any(callback.expects_faults for callback in given.callbacks)
         exclude = expected or given.non_finite == "exclude"
-        loop = RoundLoop(run, given.sampler, given.aggregator, given.callbacks, exclude)
-        while not run.done:
-            signals.check()
-            round = loop.play()
-            with signals.deferred():
-                if archive is not None:
-                    archive.save_round(run, given.callbacks, round)
-                run.rows.append(round.row)
-                if archive is not None:
-                    archive.save_summary(run)
-                for callback in given.callbacks:
-                    callback.on_row(round.row, run)
+        with Publisher(run, archive) as publisher:
+            loop = RoundLoop(run, given.sampler, given.aggregator, [*given.callbacks, publisher], exclude)
+            while not run.done:
+                signals.check()
+                publisher.publish(loop.play())
         if archive is not None:
             archive.save_models(run)
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update
+from flight.core.codec import copy_to
+from flight.core.contracts import allows
 from flight.core.finite import acceptable, is_finite
 from flight.core.rule import overrides
 from flight.core.store import OWN
@@ -70,7 +72,10 @@ class RoundLoop:
     def _accept(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         """Let the finite updates through, and keep their clients' new state."""
         run, accepted, rejected = self.run, round.accepted, round.rejected
+        transformed = any(overrides(callback, Callback, "transform_updates") for callback in self.callbacks)
         for update in updates:
+            if transformed:  # what the engine measured may no longer hold
+                update.norm = None
             if not acceptable(update, run.plan.initial):
                 if not self.exclude_non_finite:
                     raise RunError(
@@ -79,7 +84,7 @@ class RoundLoop:
                     )
                 rejected.append(update.client)
                 continue
-            if update.state or run.store.get(update.client):
+            if update.state or run.store.held(update.client):
                 run.store.put(update.client, OWN, update.state, copy=False)
             accepted.append(update.client)
             for callback in self.callbacks:
@@ -94,13 +99,15 @@ class RoundLoop:
         store = self.run.store
         rules = [rule for rule in self.run.plan.rules if overrides(rule, ClientRule, "after_aggregate")]
         logged: dict[int, dict[str, float]] = {}
+        # A rule that does not know of the faster loops may count on state that lies on the CPU.
+        read = store.held if all(allows(rule, "graph") for rule in rules) else store.get
         for client in round.accepted if rules else ():
-            state, logged[client] = store.get(client) or {}, {}
+            state, logged[client] = read(client) or {}, {}
             had_state = bool(state)
             for rule in rules:
                 logged[client].update(rule.after_aggregate(state, client, round) or {})
             if state or had_state:
-                store.put(client, OWN, state)
+                store.put(client, OWN, copy_to(state), copy=False)
         round.log_clients(logged)
 
     def _evaluate(self, round: Round) -> None:

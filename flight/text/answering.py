@@ -123,6 +123,8 @@ class QuestionAnswerer(TextModel):
     An answer has at most `answer_tokens`. Other keywords are `TextModel`'s.
     """
 
+    fastest_loop = "lean"
+
     def __init__(self, bert: Bert, *, answer_tokens: int = 30, **options: Any) -> None:
         check_count("answer_tokens", answer_tokens)
         if bert.config.type_vocab_size < 2:

@@ -39,6 +39,8 @@ class LabelledSet(TextSet):
 class TextClassifier(TextModel):
     """A linear head on the pooled first token. Scores `top1`, in percent; `options` are `TextModel`'s."""
 
+    fastest_loop = "lean"
+
     def __init__(self, bert: Bert, classes: int, *, dropout: float = 0.1, **options: Any) -> None:
         check_count("classes", classes, 2)
         super().__init__(bert, dropout=dropout, **options)

@@ -68,6 +68,8 @@ class TextGenerator(TextModel):
         options: As for `TextModel`.
     """
 
+    fastest_loop = "lean"
+
     def __init__(
         self,
         bert: Bert,

@@ -14,6 +14,9 @@ class Accounts(Callback):
     def setup(self, run: Run) -> None:
         self._classes: dict[int, frozenset[int]] = {}
 
+    def on_fit_start(self, run: Run) -> None:
+        run.summary.update(device=str(run.device), loop=run.plan.local.loop)
+
     def on_round_start(self, round: Round) -> None:
         self._reported: dict[int, dict[str, float]] = {}
         round.log("sampling/clients", list(round.cohort))
@@ -28,7 +31,8 @@ class Accounts(Callback):
     def on_update(self, update: Update, round: Round) -> None:
         self._reported[update.client] = dict(update.metrics)
         if len(update.delta):
-            self._reported[update.client]["update/norm"] = float(update.delta.dot(update.delta)) ** 0.5
+            norm = float(update.delta.dot(update.delta)) ** 0.5 if update.norm is None else update.norm
+            self._reported[update.client]["update/norm"] = norm
 
     def on_evaluate(self, round: Round) -> None:
         if not round.number:

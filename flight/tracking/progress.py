@@ -1,10 +1,12 @@
 """A progress bar in a terminal or a notebook, and a line for each round elsewhere."""
 
+import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+import torch
 from rich import progress
 from rich.console import Console
 
@@ -17,7 +19,19 @@ def scores_text(row: Mapping[str, Any]) -> str:
     return "  ".join(f"{key} {row[key]:{form}}" for key, form in SHOWN.items() if row.get(key) is not None)
 
 
+class Heading(Callback):
+    """Says where and how the clients are about to train."""
+
+    def on_fit_start(self, run: Run) -> None:
+        local = run.plan.local
+        name = f" ({torch.cuda.get_device_name(run.device)})" if run.device.type == "cuda" else ""
+        stack = f" and local.stack={local.stack}" if local.stack else ""
+        line = f"Training on {run.device}{name} with local.loop={local.loop}{stack}. {run.plan.loop_reason}"
+        print(line.strip(), file=sys.stderr, flush=True)
+
+
 class Progress(Callback):
+    row_may_wait = True
     _bar: progress.Progress | None = None
 
     def on_fit_start(self, run: Run) -> None:

@@ -31,6 +31,8 @@ class WandbTracker(Callback):
         artifact: Log the final weights as an artifact.
     """
 
+    row_may_wait = True
+
     def __init__(
         self,
         project: str = "flight",

@@ -20,7 +20,9 @@ class OneProcess:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
+    def map(
+        self, make: Callable[[int], Job], costs: Sequence[float], together: int | None = None
+    ) -> Iterator[Any]:
         return self._engine.run(map(make, range(len(costs))))
 
 
@@ -35,6 +37,21 @@ def balance(costs: Sequence[float], workers: int) -> list[int]:
     return owners
 
 
+def deal(costs: Sequence[float], workers: int, together: int | None, width: int) -> list[list[list[int]]]:
+    """Each worker's batches of jobs, in order: runs of `together` consecutive ones, or else any `width` of them."""
+    groups = _cut(list(range(len(costs))), together or 1)
+    totals = [sum(costs[index] for index in group) for group in groups]
+    owners = balance(totals, workers) if len(groups) > 1 else [SERVER] * len(groups)
+    shares: list[list[int]] = [[] for _ in range(workers)]
+    for group, owner in zip(groups, owners, strict=True):
+        shares[owner] += group
+    return [_cut(share, together or width) for share in shares]
+
+
+def _cut(items: list[int], length: int) -> list[list[int]]:
+    return [items[start : start + length] for start in range(0, len(items), length)]
+
+
 class ManyProcesses:
     """Rank 0's side: hands out jobs, does its own share, and raises as soon as any worker is in trouble."""
 
@@ -46,41 +63,47 @@ class ManyProcesses:
         self._results: dict[int, Any] = {}
         engine.check = self._check
 
-    def map(self, make: Callable[[int], Job], costs: Sequence[float]) -> Iterator[Any]:
-        owners = balance(costs, self._links.size) if len(costs) > 1 else [SERVER] * len(costs)
-        tickets = [next(self._tickets) for _ in costs]
-        waiting: list[deque[int]] = [deque() for _ in range(self._links.size)]
-        for index, owner in enumerate(owners):
-            waiting[owner].append(index)
+    def map(
+        self, make: Callable[[int], Job], costs: Sequence[float], together: int | None = None
+    ) -> Iterator[Any]:
+        dealt = deal(costs, self._links.size, together, self._engine.width)
+        owners = {index: rank for rank, batches in enumerate(dealt) for batch in batches for index in batch}
+        tickets, waiting = [next(self._tickets) for _ in costs], [deque(batches) for batches in dealt]
         ahead: list[deque[int]] = [deque() for _ in waiting]  # bytes of the jobs begun and not yet yielded
 
-        def take(rank: int) -> tuple[int, Job] | None:
-            if not waiting[rank] or (len(ahead[rank]) >= 2 and sum(ahead[rank]) >= AHEAD_BYTES):
-                return None
-            job = make(index := waiting[rank].popleft())
-            ahead[rank].append(job.weights.nbytes + count_bytes(job.state))
-            return tickets[index], job
+        def take(rank: int) -> dict[int, Job]:
+            busy = len(ahead[rank]) > (together or self._engine.width) and sum(ahead[rank]) >= AHEAD_BYTES
+            if not waiting[rank] or busy:
+                return {}
+            jobs = {tickets[index]: make(index) for index in waiting[rank].popleft()}
+            ahead[rank].extend(job.weights.nbytes + count_bytes(job.state) for job in jobs.values())
+            return jobs
 
-        for ticket, owner in zip(tickets, owners, strict=True):
+        for index, ticket in enumerate(tickets):
             while True:
                 for peer in self._links.peers:
-                    while task := take(peer):
-                        self._send(peer, *task)
+                    while jobs := take(peer):
+                        self._send(peer, jobs)
                 self._collect(wait=False)
                 if ticket in self._results:
                     break
-                if task := take(SERVER):
-                    (self._results[task[0]],) = self._engine.run([task[1]])
+                if jobs := take(SERVER):
+                    self._results.update(zip(jobs, self._engine.run(jobs.values()), strict=True))
                 else:
                     self._collect(wait=True)
-            ahead[owner].popleft()
+            ahead[owners[index]].popleft()
             yield self._results.pop(ticket)
 
-    def _send(self, peer: int, ticket: int, job: Job) -> None:
-        weights = None if self._held.get(peer) is job.weights else job.weights
-        self._held[peer] = job.weights
-        self._running[peer][ticket] = str(job)
-        self._links.send(peer, {"ticket": ticket, "job": {**vars(job), "weights": weights}})
+    def _send(self, peer: int, jobs: dict[int, Job]) -> None:
+        packed = {}
+        for ticket, job in jobs.items():
+            packed[ticket] = {
+                **vars(job),
+                "weights": None if self._held.get(peer) is job.weights else job.weights,
+            }
+            self._held[peer] = job.weights
+            self._running[peer][ticket] = str(job)
+        self._links.send(peer, {"jobs": packed})
         self._check()
 
     def _collect(self, wait: bool) -> None:

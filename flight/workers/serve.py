@@ -32,11 +32,14 @@ def serve(links: Links, engine: Engine) -> None:
     engine.check = check
     weights = None
     while (message := receive(links)) is not None:
-        if message["job"]["weights"] is not None:
-            weights = message["job"]["weights"].to(engine.device)
-        (result,) = engine.run([Job(**{**message["job"], "weights": weights})])
-        kind, value = ("update", vars(result)) if isinstance(result, Update) else ("answer", result)
-        links.send(SERVER, {"ticket": message["ticket"], kind: value})
+        jobs = []
+        for fields in message["jobs"].values():
+            if fields["weights"] is not None:
+                weights = fields["weights"].to(engine.device)
+            jobs.append(Job(**{**fields, "weights": weights}))
+        for ticket, result in zip(message["jobs"], engine.run(jobs), strict=True):
+            kind, value = ("update", vars(result)) if isinstance(result, Update) else ("answer", result)
+            links.send(SERVER, {"ticket": ticket, kind: value})
 
 
 @contextmanager

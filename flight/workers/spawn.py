@@ -16,8 +16,8 @@ import cloudpickle
 import torch
 from torch import distributed
 
+from flight.client.choice import new_engine
 from flight.client.engine import Brief
-from flight.client.one_by_one import OneByOne
 from flight.core import signals
 from flight.core.hardware import Hardware, numerics, set_numerics
 from flight.errors import FlightError, Interrupted, RunError, SetupError
@@ -96,7 +96,7 @@ def _main(path: str, rank: int, size: int, length: int) -> None:
     links = Links(store, rank, size, True, _PATIENCE)
     # The server shows these errors to the user.
     with suppress(FlightError, Interrupted), signals.handled(), reporting(links), hardware.applied(device):
-        serve(links, OneByOne(brief, device))
+        serve(links, new_engine(brief, device))
 
 
 if __name__ == "__main__":

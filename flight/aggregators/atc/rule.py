@@ -24,6 +24,8 @@ LOSS = "train/contrastive_loss"
 class ATCRule(ClientRule):
     """Trains on the assigned objective, reports on the probe set and adds the contrastive term."""
 
+    fastest_loop = "lean"
+
     def __init__(self, weight: float, temperature: float, probe_batch_size: int) -> None:
         self.weight = weight
         self.temperature = temperature

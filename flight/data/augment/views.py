@@ -22,6 +22,8 @@ class Augment:
     changed; with every step off it is returned as it is.
     """
 
+    fastest_loop = "graph"
+
     crop_min: float = 0.08  # least share of the area that a resized crop keeps; 1 turns it off
     crop_aspect: float = 4 / 3  # width over height lies between this and its inverse
     flip: float = 0.5  # probability of a horizontal flip
