@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from lightning import LightningModule
 from safetensors.torch import load_file
@@ -12,9 +13,12 @@ from torch.utils.data import TensorDataset
 from flight import Callback, ClientRule, Federation, LocalTraining
 from flight.core.codec import decode
 from flight.core.weights import Weights
-from flight.data import Augment
+from flight.data import Augment, ImageSet
 from flight.models import BYOL, Backbone
 from flight.runfolder.checkpoint import Checkpoints
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 class Net(LightningModule):
@@ -49,6 +53,11 @@ def points(size, seed=0):
 def pictures(size, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return TensorDataset(torch.rand(size, 1, 8, 8, generator=generator), torch.arange(size) % 3)
+
+
+def images(size, seed=0):
+    pixels, labels = pictures(size, seed).tensors
+    return ImageSet((255 * pixels).byte(), labels)
 
 
 def encoder_model(kind=BYOL, **options):

@@ -1,3 +1,4 @@
 # Up to 64 px the stem is a 3x3 convolution without max-pooling.
 name: resnet18
 standardize: false  # by the mean and deviation of each channel in the training set
+init: null  # null is torchvision's Kaiming-normal start; conv_default is that of nn.Conv2d

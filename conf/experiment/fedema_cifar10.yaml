@@ -9,5 +9,7 @@ clients: 5
 rounds: 100
 evaluate_every: 10
 evaluate: [linear]
+backbone:
+  init: conv_default  # as in the authors' code
 partition:
   per_client: 2

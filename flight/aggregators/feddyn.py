@@ -105,17 +105,17 @@ class FedDynClient(ClientRule):
         if DRIFT not in visit.state:
             visit.state[DRIFT] = torch.zeros_like(visit.weights.flat)
         # The two terms together are a pull towards θ_sent − s.
-        visit.scratch["feddyn"] = Pull(alpha, visit.weights.flat - visit.state[DRIFT])
+        visit.scratch["feddyn"] = Pull("feddyn", alpha, visit.weights.flat - visit.state[DRIFT], model, visit)
 
     def adjust_gradients(self, model: nn.Module, visit: Visit) -> None:
         visit.scratch["feddyn"].add_to_gradients(model, visit)
 
     def on_send(self, model: nn.Module, visit: Visit) -> None:
         pull, drift, delta = visit.scratch["feddyn"], visit.state[DRIFT], visit.delta(model)
-        if len(pull.reached) < len(visit.weights.parameters):
+        if unreached := visit.weights.parameters.keys() - visit.stepped_names(model):
             for name, moved in visit.weights.unflatten(delta).items():
                 # With no penalty to hold it, the server's correction would push it further in every round.
-                if name not in pull.reached and moved.any():
+                if name in unreached and moved.any():
                     raise SetupError(
                         f"{name} changes without an optimiser, so FedDyn cannot correct it. "
                         "Call requires_grad_(False) on it, and it will be averaged."

@@ -37,7 +37,7 @@ class FedProxClient(ClientRule):
 
     def on_receive(self, model: nn.Module, visit: Visit) -> None:
         # Anchor on what the server sent: another rule may have changed the starting point.
-        visit.scratch["fedprox"] = Pull(self.mu, visit.weights.flat)
+        visit.scratch["fedprox"] = Pull("fedprox", self.mu, visit.weights.flat, model, visit)
 
     def adjust_gradients(self, model: nn.Module, visit: Visit) -> None:
         if self.mu:  # even a zero gradient would expose an unused parameter to weight decay

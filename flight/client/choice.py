@@ -6,13 +6,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import Subset, TensorDataset
 
 from flight.client.engine import Brief, Engine
+from flight.client.graph.engine import SideBySide
+from flight.client.graph.loop import check_optimizer
 from flight.client.lean_loop import check_lean, optimizer_and_schedulers
 from flight.client.one_by_one import OneByOne
+from flight.client.snapshot import Snapshot
+from flight.client.stacked.engine import Stacked
 from flight.core import ClientRule, Plan
 from flight.core.contracts import allows
 from flight.core.rule import overrides
+from flight.core.weights import named_tensors
+from flight.data import ImageSet
 from flight.errors import SetupError
 from flight.models.base import ImageModel
 
@@ -22,38 +29,80 @@ _OWN_LAYERS = ("torch.nn.", "torchvision.", "flight.")
 
 def choose_loop(plan: Plan, device: torch.device) -> Plan:
     """The plan with a loop in place of "auto". A loop that was asked for and cannot serve is refused."""
-    if plan.local.loop != "auto":
-        _check(plan, plan.local.loop, device)
+    local = plan.local
+    if local.loop == "lean" and not local.stack:
+        check_lean(plan.model, plan.precision)
+    elif local.loop == "graph":
+        _check_graph(plan, device)
+    if local.loop != "auto":
         return plan
-    reason = ""
-    for loop in ("lean", "lightning"):
+    faster = {"graph": _check_graph_unasked} if device.type == "cuda" else {}
+    loop, reason = "lean" if local.stack else "lightning", ""
+    for name, check in (faster if local.stack else {**faster, "lean": _check_lean_unasked}).items():
         try:
-            _check_safe(plan, loop)
-            _check(plan, loop, device)
-            break
+            check(plan, device)
         except SetupError as error:
             reason = str(error).split(". ")[0].removesuffix(".") + "."
-    return replace(plan, local=replace(plan.local, loop=loop), loop_reason=reason)
+        else:
+            loop = name
+            break
+    return replace(
+        plan,
+        local=replace(local, loop=loop, lanes=local.lanes if loop == "graph" else None),
+        loop_reason=reason,
+    )
 
 
 def new_engine(brief: Brief, device: torch.device) -> Engine:
-    return OneByOne(brief, device)
+    if brief.local.stack:
+        return Stacked(brief, device)
+    return (SideBySide if brief.local.loop == "graph" else OneByOne)(brief, device)
 
 
-def _check(plan: Plan, loop: str, device: torch.device) -> None:
-    if loop != "lightning":
-        check_lean(plan.model, plan.precision)
-
-
-def _check_safe(plan: Plan, loop: str) -> None:
-    """Only what has declared a loop safe gets it unasked."""
-    for model in _models(plan) if loop != "lightning" else ():
-        _check_declared(model, plan, loop)
+def _check_lean_unasked(plan: Plan, device: torch.device) -> None:
+    for model in _models(plan):
+        _check_declared(model, plan, "lean")
         check_lean(model, plan.precision)
-        if isinstance(model, ImageModel):  # whose optimiser is the user's to choose
-            kind = type(optimizer_and_schedulers(model)[0])
+        if isinstance(model, ImageModel) and (found := _optimizer(model)):  # which is the user's to choose
+            kind = type(found[0])
             if not kind.__module__.startswith("torch.optim."):
                 raise SetupError(f"{kind.__name__} is none of torch's optimisers.")
+
+
+def _check_graph(plan: Plan, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise SetupError(
+            f"local.loop=graph needs CUDA, and the device is {device.type}. Use local.loop=lean."
+        )
+    for model in _models(plan):
+        _check_declared(model, plan, "graph")
+        check_lean(model, plan.precision)
+        if Snapshot(model, named_tensors(model).values()).generators:
+            raise SetupError(
+                f"{type(model).__name__} has a random generator of its own, which a replayed step would not advance. "
+                "Draw from torch's global one, or use local.loop=lean."
+            )
+        if not plan.local.stack and (found := _optimizer(model)):
+            check_optimizer(model, *found)
+
+
+def _check_graph_unasked(plan: Plan, device: torch.device) -> None:
+    _check_graph(plan, device)
+    if not plan.same_model:
+        raise SetupError("The clients' modules may differ, so each would need graphs of its own.")
+    for data in plan.data:
+        while type(data) is Subset:
+            data = data.dataset
+        if type(data) not in (ImageSet, TensorDataset):
+            raise SetupError(f"The batches of a {type(data).__name__} may differ in form.")
+
+
+def _optimizer(model: Any) -> Any:
+    """With its schedulers, or None if the module needs a visit to make it. It is then checked in the first."""
+    try:
+        return optimizer_and_schedulers(model)
+    except RuntimeError:
+        return None
 
 
 def _check_declared(model: nn.Module, plan: Plan, loop: str) -> None:

@@ -20,6 +20,7 @@ class Brief:
     seed: int
     schedule_rounds: int
     data: Sequence[Any]
+    clients_per_round: int
     local: LocalTraining
     precision: str
     new_model: Callable[[int], LightningModule]

@@ -1,6 +1,7 @@
 """A thin loop that gives the same bits as the Trainer, and refuses by name whatever it lacks."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -43,11 +44,13 @@ def check_lean(model: LightningModule, precision: str) -> None:
 
 
 def train_lean(training: Training, precision: str) -> None:
-    model: Any = training.model
-    check_lean(model, precision)
-    recorder = training.visit.recorder
-    trainer = StandIn(
-        model,
+    for _ in LeanLoop(training, precision).turns():
+        pass
+
+
+def stand_in_for(training: Training) -> StandIn:
+    return StandIn(
+        training.model,
         training=True,
         max_epochs=training.epochs or -1,
         max_steps=training.local.steps or -1,
@@ -55,42 +58,73 @@ def train_lean(training: Training, precision: str) -> None:
         num_training_batches=len(training),
         accumulate_grad_batches=training.local.accumulate,
     )
-    vars(model)["log"] = recorder.log
-    optimizer, schedulers = optimizer_and_schedulers(model)
-    trainer.optimizers = [optimizer]
-    training.start([optimizer], [config["scheduler"] for config in schedulers])
-    model.on_fit_start()
-    model.on_train_start()
-    while trainer.global_step < training.total_steps:
-        model.on_train_epoch_start()
-        _epoch(training, trainer, schedulers, precision)
-        model.on_train_epoch_end()
-        recorder.end_epoch()
-        trainer.current_epoch += 1
-    model.on_train_end()
-    model.on_fit_end()
 
 
-def _epoch(training: Training, trainer: StandIn, schedulers: list[Any], precision: str) -> None:
-    """The order is that of Lightning's automatic optimisation."""
-    model: Any = training.model
-    (optimizer,), device = trainer.optimizers, training.visit.device
-    accumulate, clip_norm = training.local.accumulate, training.local.clip_norm
+def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     # Lightning turns off the cache of cast weights, which changes the rounding where a layer is used twice.
     mixed = precision == "bf16-mixed"
-    autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
-    batches, takes_index = len(training), _takes_index(model.__class__)
-    transfers = device.type != "cpu" or not _own_hooks(model).isdisjoint(TRANSFERS)
-    for index, batch in enumerate(training):
-        trainer.is_last_batch = index + 1 == batches
-        if transfers:
-            batch = transferred(model, batch, device)
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
+
+
+def training_step(model: Any, batch: Any, index: Any) -> tuple[Tensor | None, dict[str, Any]]:
+    """The loss, and whatever else the module returned."""
+    returned = (
+        model.training_step(batch, index) if _takes_index(model.__class__) else model.training_step(batch)
+    )
+    outputs = {} if returned is None or isinstance(returned, Tensor) else dict(returned)
+    return outputs.pop("loss") if outputs else returned, outputs
+
+
+class LeanLoop:
+    """One visit's training, in the order of Lightning's automatic optimisation."""
+
+    def __init__(self, training: Training, precision: str) -> None:
+        model: Any = training.model
+        check_lean(model, precision)
+        self.training, self.model, self.trainer = training, model, stand_in_for(training)
+        vars(model)["log"] = training.visit.recorder.log
+        self.optimizer, self.schedulers = optimizer_and_schedulers(model)
+        self.trainer.optimizers = [self.optimizer]
+        self._autocast = autocast_for(precision, training.visit.device)
+        training.start([self.optimizer], [config["scheduler"] for config in self.schedulers])
+
+    def turns(self) -> Iterator[None]:
+        """Train. Other visits may have their turn wherever this yields."""
+        model, trainer = self.model, self.trainer
+        model.on_fit_start()
+        model.on_train_start()
+        while trainer.global_step < self.training.total_steps:
+            model.on_train_epoch_start()
+            yield from self._epoch()
+            model.on_train_epoch_end()
+            self.training.visit.recorder.end_epoch()
+            trainer.current_epoch += 1
+        model.on_train_end()
+        model.on_fit_end()
+
+    def _epoch(self) -> Iterator[None]:
+        training, trainer = self.training, self.trainer
+        for index, batch in enumerate(self._batches()):
+            self._train_on(
+                batch, index, (index + 1) % training.local.accumulate == 0 or trainer.is_last_batch
+            )
+            if trainer.global_step == training.total_steps:
+                break
+        yield
+
+    def _batches(self) -> Iterator[Any]:
+        device, count = self.training.visit.device, len(self.training)
+        transfers = device.type != "cpu" or has_transfer_hooks(self.model)
+        for number, batch in enumerate(self.training, start=1):
+            self.trainer.is_last_batch = number == count
+            yield transferred(self.model, batch, device) if transfers else batch
+
+    def _train_on(self, batch: Any, index: int, steps: bool) -> None:
+        model, optimizer, accumulate = self.model, self.optimizer, self.training.local.accumulate
         if model.on_train_batch_start(batch, index) == -1:
             refuse_lean(model, "on_train_batch_start to end an epoch")
-        with autocast:
-            returned = model.training_step(batch, index) if takes_index else model.training_step(batch)
-        outputs = {} if returned is None or isinstance(returned, Tensor) else dict(returned)
-        loss = outputs.pop("loss") if outputs else returned
+        with self._autocast:
+            loss, outputs = training_step(model, batch, index)
         if index % accumulate == 0:
             model.on_before_zero_grad(optimizer)
             for group in optimizer.param_groups:  # `zero_grad` spends most of its time on the profiler
@@ -102,32 +136,45 @@ def _epoch(training: Training, trainer: StandIn, schedulers: list[Any], precisio
             loss.backward()
             model.on_after_backward()
             outputs["loss"] = loss.detach()
-        if (index + 1) % accumulate == 0 or trainer.is_last_batch:
-            _step(training, optimizer, clip_norm)
-            trainer.global_step += 1
-            for config in schedulers:
-                if config["interval"] == "step":
-                    due = (index + 1) % config["frequency"] == 0
-                else:
-                    due = trainer.is_last_batch and (trainer.current_epoch + 1) % config["frequency"] == 0
-                if due:
-                    config["scheduler"].step()
-        training.after_batch(outputs)
+        if steps:
+            self._step()
+            self.trainer.global_step += 1
+            self._step_schedulers(index)
+        self.training.after_batch(outputs)
         model.on_train_batch_end(outputs, batch, index)
-        if trainer.global_step == training.total_steps:
-            break
+
+    def _step(self) -> None:
+        self.training.count_step(self.optimizer)
+        self._finish_gradients()
+        unprofiled_step(self.optimizer)
+
+    def _finish_gradients(self) -> None:
+        self.training.adjust_gradients(self.optimizer)
+        self.model.on_before_optimizer_step(self.optimizer)
+        if (clip_norm := self.training.local.clip_norm) is not None:
+            torch.nn.utils.clip_grad_norm_(parameters_of(self.optimizer), clip_norm)
+
+    def _step_schedulers(self, index: int) -> None:
+        for config in self.schedulers:
+            if config["interval"] == "step":
+                due = (index + 1) % config["frequency"] == 0
+            else:
+                due = (
+                    self.trainer.is_last_batch and (self.trainer.current_epoch + 1) % config["frequency"] == 0
+                )
+            if due:
+                config["scheduler"].step()
 
 
-def _step(training: Training, optimizer: Optimizer, clip_norm: float | None) -> None:
-    training.before_step(optimizer)
-    training.model.on_before_optimizer_step(optimizer)
-    if clip_norm is not None:
-        stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        torch.nn.utils.clip_grad_norm_(stepped, clip_norm)
-    _unprofiled_step(optimizer)
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _unprofiled_step(optimizer: Any) -> None:
+def has_transfer_hooks(model: LightningModule) -> bool:
+    return not _own_hooks(model).isdisjoint(TRANSFERS)
+
+
+def unprofiled_step(optimizer: Any) -> None:
     """`optimizer.step()`, without the profiler's wrapper unless that has hooks to run: it slows a tiny step."""
     step = type(optimizer).step
     own = vars(optimizer)  # a wrapper around another optimiser may lack these

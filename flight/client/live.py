@@ -7,8 +7,10 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from flight.client.compiling import compile_model
 from flight.client.snapshot import Snapshot
-from flight.core.contracts import ReceivesWeights, offers
+from flight.core import LocalTraining
+from flight.core.contracts import ReceivesWeights, offers, traits
 from flight.core.rule import overrides
 from flight.core.weights import Layout, Weights, named_tensors
 from flight.errors import SetupError
@@ -17,22 +19,21 @@ from flight.errors import SetupError
 class LiveModel:
     """Owns one module on a device. `load` makes it a given client's, whatever was done to it before."""
 
-    def __init__(self, model: LightningModule, device: torch.device, compiled: bool) -> None:
+    def __init__(self, model: LightningModule, device: torch.device, local: LocalTraining) -> None:
         self.model = model.to(device)
         self.greets = offers(model, ReceivesWeights)
-        if compiled:
-            for child in model.children():
-                child.compile()
-        self._tensors = named_tensors(model)
-        self.fresh = {name: tensor.detach().clone() for name, tensor in self._tensors.items()}
-        self._memory = {name: tensor.data for name, tensor in self._tensors.items()}
+        if local.compile:
+            compile_model(model, local.batch_size)
+        self.tensors = named_tensors(model)
+        self.fresh = {name: tensor.detach().clone() for name, tensor in self.tensors.items()}
+        self._memory = {name: tensor.data for name, tensor in self.tensors.items()}
         self._parameters = [(p, p.data, p.requires_grad) for p in model.parameters()]
-        self._with_extra = {
+        self.with_extra = {
             path: module
             for path, module in model.named_modules()
             if overrides(module, nn.Module, "get_extra_state")
         }
-        self.snapshot = Snapshot(model, self._tensors.values())
+        self.snapshot = Snapshot(model, self.tensors.values())
         self._registers = [r for m in model.modules() for r in (m._parameters, m._buffers, m._modules)]
         self._as_built = self._registered()
         self._unsent: dict[Layout, list[str]] = {}
@@ -46,21 +47,21 @@ class LiveModel:
             if parameter.requires_grad != trained:
                 parameter.requires_grad_(trained)
         if weights.layout not in self._unsent:
-            weights.check_fit(self._tensors, type(self.model).__name__)
-            self._unsent[weights.layout] = [name for name in self._tensors if name not in weights]
+            weights.check_fit(self.tensors, type(self.model).__name__)
+            self._unsent[weights.layout] = [name for name in self.tensors if name not in weights]
         for name, value in weights.parameters.items():
             self._memory[name].copy_(value)
         with torch.no_grad():
             for name, value in weights.buffers.items():
-                self._tensors[name].copy_(value)
+                self.tensors[name].copy_(value)
             for name in self._unsent[weights.layout]:
-                self._tensors[name].copy_(private.get(name, self.fresh[name]))
+                self.tensors[name].copy_(private.get(name, self.fresh[name]))
         for path, state in extra.items():
-            self._with_extra[path].set_extra_state(state)
+            self.with_extra[path].set_extra_state(state)
 
     def read(self, sent: Weights) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """Copies of the delta, the shared buffers, and the other tensors that are not fresh."""
-        now = self._tensors if self._registered() == self._as_built else named_tensors(self.model)
+        now = self.tensors if self._registered() == self._as_built else named_tensors(self.model)
         self._check_shapes(now)
         delta = sent.subtract_from([now[name] for name in sent.layout.names])
         buffers = {
@@ -74,8 +75,12 @@ class LiveModel:
         }
         return delta, buffers, private
 
+    def changed(self) -> list[str]:
+        """The attributes that are not as the module was built, apart from those that a loop sets."""
+        return self.snapshot.changed(but=("_trainer", "log", *traits(self.model).scratch_attributes))
+
     def extra_state(self) -> dict[str, Any]:
-        return {path: module.get_extra_state() for path, module in self._with_extra.items()}
+        return {path: module.get_extra_state() for path, module in self.with_extra.items()}
 
     def _registered(self) -> list[int]:
         """Tells, faster than a walk over the module, whether a tensor or a layer was added or replaced."""

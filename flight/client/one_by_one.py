@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ LIVE_MODELS = 8  # modules kept built when clients differ
 
 
 class OneByOne:
+    """The other engines derive from it, since they answer queries in the same way."""
+
     width = 1
 
     def __init__(self, brief: Brief, device: torch.device) -> None:
@@ -29,6 +33,11 @@ class OneByOne:
         self._models: OrderedDict[int, LiveModel] = OrderedDict()
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        for trains, run in groupby(jobs, lambda job: job.rule is None):
+            serve = self._train_all if trains else partial(map, self._run)
+            yield from serve(run)
+
+    def _train_all(self, jobs: Iterator[Job]) -> Iterator[Update]:
         return map(self._run, jobs)
 
     def _run(self, job: Job) -> Any:
@@ -40,9 +49,7 @@ class OneByOne:
     def _live(self, client: int) -> LiveModel:
         brief = self.brief
         key = 0 if brief.same_model else client
-        live = self._models.pop(key, None) or LiveModel(
-            brief.new_model(key), self.device, brief.local.compile
-        )
+        live = self._models.pop(key, None) or LiveModel(brief.new_model(key), self.device, brief.local)
         self._models[key] = live
         if len(self._models) > LIVE_MODELS:
             self._models.popitem(last=False)

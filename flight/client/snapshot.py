@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flight.core import seeding
 
@@ -18,18 +18,18 @@ _OPAQUE = (type, ModuleType, FunctionType, MethodType, logging.Logger)
 
 
 class Snapshot:
-    """Remembers every attribute, container, array and loose tensor that a module can reach.
+    """Remembers every attribute, container, array and loose tensor that a module, or any `root`, can reach.
 
-    The contents of `managed` tensors are left to the caller.
+    The contents of `managed` objects are left to the caller.
     """
 
-    def __init__(self, model: nn.Module, managed: Collection[Tensor]) -> None:
+    def __init__(self, root: Any, managed: Collection[Any] = ()) -> None:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self.generators: list[Any] = []
-        seen = {id(tensor) for tensor in managed}
-        waiting: list[Any] = [model]
+        seen = {id(value) for value in managed}
+        waiting: list[Any] = [root]
         while waiting:
             value = waiting.pop()
             if id(value) not in seen:
@@ -66,6 +66,22 @@ class Snapshot:
         for array, content in self._arrays:
             array[...] = content
 
+    def tensors(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor with its remembered value."""
+        return [(tensor, value) for tensor, value in self._arrays if isinstance(tensor, Tensor)]
+
+    def changed(self, but: Collection[str] = ()) -> list[str]:
+        """Names for what has been set, replaced or filled since. Changes inside a tensor do not count."""
+        names = []
+        for container, content in (*self._filled, *((empty, ()) for empty in filter(None, self._empty))):
+            if isinstance(container, dict):
+                before = dict(content)
+                keys = (key for key in {**before, **container} if key not in but)
+                names += [str(key) for key in keys if not _same(before.get(key), container.get(key))]
+            elif len(container) != len(content) or not all(map(_same, container, content)):
+                names.append(f"a {type(container).__name__}")
+        return names
+
     def reseed(self, seed: int) -> None:
         """Give the module's own generators new streams, or every visit would repeat the same draws."""
         for index, generator in enumerate(self.generators):
@@ -76,3 +92,7 @@ class Snapshot:
                 generator.bit_generator.state = type(generator.bit_generator)(own).state
             else:
                 generator.seed(own)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)

@@ -1,9 +1,11 @@
-"""What the two loops have in common: batches, the learning rate, client rules and kept optimiser state."""
+"""What the loops have in common: batches, the learning rate, client rules and kept optimiser state."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningModule
 from torch import Tensor
@@ -16,7 +18,7 @@ from flight.core.visit import OPTIMIZER
 from flight.errors import SetupError
 
 LOSS_SCALE = "loss_scale"
-_RETURNED = "returned loss"
+RETURNED = "returned loss"
 
 
 class Training:
@@ -42,15 +44,25 @@ class Training:
     def __len__(self) -> int:
         return self._batches
 
+    def order(self) -> np.ndarray:
+        """The next epoch's rows."""
+        return self._shuffler.permutation(self._size)[: self._batches * self.local.batch_size]
+
     def __iter__(self) -> Iterator[Any]:
-        order = self._shuffler.permutation(self._size)[: self._batches * self.local.batch_size]
-        for batch, size in batches_of(self.visit.data, torch.from_numpy(order), self.local.batch_size):
+        for batch, size in batches_of(self.visit.data, torch.from_numpy(self.order()), self.local.batch_size):
             self._check()
             self.visit.recorder.batch_size = size
             self.examples += size
             for rule in self._batch_rules:
                 batch = rule.on_batch(batch, self.visit)
             yield batch
+
+    def by_step(self, batches: Iterator[Any]) -> Iterator[list[tuple[int, Any, int]]]:
+        """An epoch's (index, batch, size), grouped by optimiser step, until the caller has counted the last."""
+        recorder = self.visit.recorder
+        numbered = ((index, batch, recorder.batch_size) for index, batch in enumerate(batches))
+        while self.steps < self.total_steps and (group := list(islice(numbered, self.local.accumulate))):
+            yield group
 
     def start(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], scaler: Any = None) -> None:
         visit, name = self.visit, type(self.model).__name__
@@ -79,22 +91,30 @@ class Training:
         )
 
     def before_step(self, optimizer: Optimizer) -> None:
+        self.count_step(optimizer)
+        self.adjust_gradients(optimizer)
+
+    def count_step(self, optimizer: Optimizer) -> None:
+        """The part of a step that does not touch the device."""
         if self.local.schedule == "linear":
             self._set_rate()
         self.visit.log("train/lr", optimizer.param_groups[0]["lr"])
+        self.visit.optimizers[id(optimizer)] = optimizer
+        self.steps += 1
+
+    def adjust_gradients(self, optimizer: Optimizer) -> None:
         if self.gradient_rules:
             self.visit.stepping = optimizer
             with torch.no_grad():
                 for rule in self.gradient_rules:
                     rule.adjust_gradients(self.model, self.visit)
             self.visit.stepping = None
-        self.steps += 1
 
     def after_batch(self, outputs: Any) -> None:
         """Take what Lightning passes to `on_train_batch_end`, whose loss is divided by `accumulate`."""
         recorder = self.visit.recorder
         if not recorder.has("train/loss") and isinstance(outputs, dict) and outputs.get("loss") is not None:
-            recorder.add(_RETURNED, outputs["loss"], recorder.batch_size)
+            recorder.add(RETURNED, outputs["loss"], recorder.batch_size)
 
     def finish(self) -> None:
         if not self.steps:
@@ -113,13 +133,17 @@ class Training:
     def metrics(self) -> dict[str, float]:
         """All that was logged. If the module logged no loss, it is what `training_step` returned."""
         metrics = self.visit.recorder.results()
-        if _RETURNED in metrics:
-            metrics.setdefault("train/loss", metrics.pop(_RETURNED) * self.local.accumulate)
+        if RETURNED in metrics:
+            metrics.setdefault("train/loss", metrics.pop(RETURNED) * self.local.accumulate)
         return metrics
+
+    def rate_factor(self) -> float:
+        """The schedule's value for the coming step."""
+        return self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.total_steps, 1))
 
     def _set_rate(self) -> None:
         if self.local.schedule != "constant":
-            factor = self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.total_steps, 1))
+            factor = self.rate_factor()
             for optimizer, rates in zip(self._optimizers, self._base, strict=True):
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * factor

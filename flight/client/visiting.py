@@ -16,12 +16,13 @@ from flight.core.rule import overrides
 from flight.core.visit import EXTRA, OPTIMIZER, PRIVATE
 
 
-def new_visit(job: Job, brief: Brief, device: torch.device) -> Visit:
+def new_visit(job: Job, brief: Brief, device: torch.device, placed: bool = True) -> Visit:
+    data = None if job.client is None else brief.data[job.client]
     return Visit(
         client=job.client,
         round=job.round,
         seed=brief.seed,
-        data=None if job.client is None else place(brief.data[job.client], device),
+        data=place(data, device) if placed else data,
         weights=job.weights.to(device),
         state=_received(job.state, device),
         messages=map_tensors(job.messages, lambda tensor: tensor.to(device)),

@@ -1,8 +1,8 @@
 """Collects what a module passes to `self.log`, without waiting for the device until the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,12 @@ class Recorder:
             self._reducers[name] = reducer
         self.add(name, value, options.get("batch_size") or self.batch_size)
 
+    def extend(self, tape: "Tape", values: Iterable[Any]) -> None:
+        """Take a step's entries, with these values."""
+        self._reducers.update(tape._reducers)
+        for entry, value in zip(tape.entries, values, strict=True):
+            self.add(entry.name, value, entry.weight)
+
     def end_epoch(self) -> None:
         for name, metric in self._metrics.items():
             self.add(name, metric.compute())
@@ -61,6 +67,35 @@ class Recorder:
             else:
                 results[name] = sum(v * w for v, w in zip(values, weights, strict=True)) / sum(weights)
         return results
+
+
+class Entry(NamedTuple):
+    name: str
+    value: Any
+    weight: int
+
+
+class Tape(Recorder):
+    """Keeps what one step logs as it is, to be added to a Recorder once the step has been traced or replayed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[Entry] = []
+
+    def add(self, name: str, value: Tensor | float, weight: int = 1) -> None:
+        self.entries.append(
+            Entry(name, value.detach().clone() if isinstance(value, Tensor) else value, weight)
+        )
+
+    def has(self, name: str) -> bool:
+        return any(entry.name == name for entry in self.entries)
+
+    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        if isinstance(value, nn.Module):
+            raise SetupError(
+                f"It logs the metric object {name}, which keeps its own sums. Log a number instead."
+            )
+        super().log(name, value, *args, **options)
 
 
 @lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,14 +37,26 @@ def seed_globals(seed: int, device: torch.device = CPU) -> None:
         torch.mps.manual_seed(seed)
 
 
+def get_states(device: torch.device = CPU) -> list[Any]:
+    """Where the global generators are, for `set_states`: Python's, NumPy's, torch's and a GPU's."""
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [random.getstate(), np.random.get_state(), torch.default_generator.get_state(), *own]
+
+
+def set_states(states: list[Any], device: torch.device = CPU) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.default_generator.set_state(states[2])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states[3], device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed the global generators for a block, then put them back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        seed_globals(seed, device)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    states = get_states(device)
+    seed_globals(seed, device)
+    try:
+        yield
+    finally:
+        set_states(states, device)

@@ -1,6 +1,6 @@
 """What a client rule sees of one client's turn."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +49,9 @@ class Visit:
     scratch: dict[str, Any] = field(default_factory=dict)
     recorder: Recorder = field(default_factory=Recorder)
     stepping: torch.optim.Optimizer | None = None
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    varying: list[Hashable] = field(default_factory=list)
+    optimizers: dict[int, torch.optim.Optimizer] = field(default_factory=dict)  # those that stepped, by id
     _trained: dict[int, list[tuple[str, nn.Parameter]]] = field(default_factory=dict)
 
     def log(self, name: str, value: Tensor | float) -> None:
@@ -58,6 +61,28 @@ class Visit:
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, the round and the client."""
         return seeding.rng(self.seed, purpose, self.round, self.client or 0)
+
+    def buffer(self, name: str, like: Tensor) -> Tensor:
+        """A rule's working tensor, shaped as `like` and zero when the visit begins. Ask for it in `on_receive`.
+
+        Unlike a tensor in `scratch`, it keeps its address from visit to visit, so a replayed step may use it.
+        """
+        if name not in self.buffers:
+            self.buffers[name] = torch.zeros_like(like)
+        return self.buffers[name]
+
+    def vary(self, value: Hashable) -> None:
+        """Name, in `on_receive`, a plain value that differs between visits and that the steps depend on.
+
+        A step is then replayed, or stacked, only among visits with the same one.
+        """
+        self.varying.append(value)
+
+    def stepped_names(self, model: nn.Module) -> set[str]:
+        """The parameters that an optimiser has had in its care in this visit."""
+        groups = (group for optimizer in self.optimizers.values() for group in optimizer.param_groups)
+        stepped = {id(parameter) for group in groups for parameter in group["params"]}
+        return {name for name, parameter in model.named_parameters() if id(parameter) in stepped}
 
     def trained_parameters(self, model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         """The shared parameters that are being trained, by name.

@@ -100,6 +100,15 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         part = ImageSet(self._pixels, self.labels[chosen], self._rows[chosen])
         return part.to(self.device)
 
+    def shares_pixels(self, other: "ImageSet") -> bool:
+        return self._pixels is other._pixels
+
+    @staticmethod
+    def joined(sets: "Sequence[ImageSet]") -> "ImageSet":
+        """Sets that share their pixels, one after another."""
+        labels, rows = torch.cat([part.labels for part in sets]), torch.cat([part.rows for part in sets])
+        return ImageSet(sets[0]._pixels, labels, rows)
+
     def relabelled(self, labels: Integers) -> "ImageSet":
         """The same images with other labels, without a copy of their pixels."""
         return ImageSet(self._pixels, labels, self._rows).to(self.device)

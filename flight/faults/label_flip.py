@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flight.core import ClientRule, Round, Run, Visit, seeding
-from flight.core.batches import fetcher, inputs_and_labels
+from flight.core.batches import in_order, inputs_and_labels
 from flight.core.contracts import traits
 from flight.errors import SetupError, check_count
 from flight.faults.base import Fault
@@ -40,7 +40,13 @@ class LabelFlip(Fault):
                 plan.model if plan.same_model else plan.new_model(client)
             )
             with seeding.seeded(0):  # a data set's transforms may be random
-                _flipped(fetcher(plan.data[client])(torch.arange(1)), self._classes[client])
+                highest = max(
+                    int(_labels(batch).max()) for batch, _ in in_order(plan.data[client], 256, seeding.CPU)
+                )
+            if highest >= self._classes[client]:
+                raise SetupError(
+                    f"There is a label {highest}, but only {self._classes[client]} classes. Raise byzantine.classes."
+                )
 
     def _classes_of(self, model: nn.Module) -> int:
         if not traits(model).uses_labels:
@@ -71,15 +77,18 @@ class FlipLabels(ClientRule):
         return _flipped(batch, visit.messages[_MESSAGE]) if _MESSAGE in visit.messages else batch
 
 
-def _flipped(batch: Any, classes: int) -> Any:
+def _labels(batch: Any) -> Tensor:
     labels = batch.get("labels") if isinstance(batch, Mapping) else inputs_and_labels(batch)[1]
     if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
         raise SetupError(
             "byzantine=label_flip needs whole-number labels, in batches of (inputs, labels) or under the key "
             "'labels'. Give the data that form, or use another fault."
         )
-    if (highest := int(labels.max())) >= classes:
-        raise SetupError(f"There is a label {highest}, but only {classes} classes. Raise byzantine.classes.")
+    return labels
+
+
+def _flipped(batch: Any, classes: int) -> Any:
+    labels = _labels(batch)
     flipped = torch.where(labels < 0, labels, classes - 1 - labels)
     if isinstance(batch, Mapping):
         return {**batch, "labels": flipped}

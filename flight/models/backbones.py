@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from flight.core.tracing import is_stacked
 from flight.errors import SetupError, check_choice, check_count
 
-BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet")
+BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet", "pfl_cnn")
 SMALL_IMAGE = 64  # up to this many pixels a side, a ResNet has a 3×3 stem and no max-pool
 
 
@@ -18,11 +19,12 @@ class Backbone(nn.Module):
 
     Args:
         name: "cnn" is four 3×3 convolutions of stride 2 with BatchNorm; "mlp" is dense layers; "resnet18" and
-            "resnet50" are torchvision's. "lenet" is the CIFAR network of FedDyn (Acar et al., 2021) and
-            "convnet" that of clustered sampling (Fraboni et al., 2021).
+            "resnet50" are torchvision's. "lenet" is the CIFAR network of FedDyn (Acar et al., 2021),
+            "convnet" that of clustered sampling (Fraboni et al., 2021), and "pfl_cnn" that of pfl-research.
         widths: Layer widths of "cnn" (16, 32, 64, 128) or "mlp" (200, 200).
         mean: Subtracted from each channel first.
         std: Divides each channel next.
+        init: "conv_default" starts a ResNet's kernels as `nn.Conv2d` does, instead of as torchvision does.
     """
 
     fastest_loop = "graph"
@@ -38,6 +40,7 @@ class Backbone(nn.Module):
         widths: Sequence[int] | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        init: str | None = None,
     ) -> None:
         super().__init__()
         check_choice("backbone", name, BACKBONES)
@@ -46,6 +49,12 @@ class Backbone(nn.Module):
                 raise SetupError(f"backbone.widths={widths}: give one width or more, for cnn or mlp only.")
             for width in widths:
                 check_count("backbone.widths", width)
+        if init is not None:
+            check_choice("backbone.init", init, ("conv_default",))
+            if not name.startswith("resnet"):
+                raise SetupError(
+                    f"backbone.init={init} is for the ResNets. With backbone={name}, leave it out."
+                )
         if (mean is None) != (std is None) or (std is not None and min(std) <= 0):
             raise SetupError(f"mean={mean}, std={std}: give both or neither, and a std above 0.")
         #: The arguments that rebuild this backbone; saved with its weights.
@@ -62,13 +71,16 @@ class Backbone(nn.Module):
             self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
             self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
         self.net, self.width = _network(name, channels, size, widths)
+        for layer in self.net.modules() if init else ():
+            if isinstance(layer, nn.Conv2d):
+                layer.reset_parameters()
         self.channels_last = name != "mlp"
         self.net.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.standardize:
             images = (images - self.mean).div_(self.std)
-        if self.channels_last:
+        if self.channels_last and not is_stacked(images):
             images = images.contiguous(memory_format=torch.channels_last)
         return self.net(images)
 
@@ -103,6 +115,8 @@ def _network(name: str, channels: int, size: int, widths: Sequence[int] | None) 
         return _plain(
             name, channels, size, kernel=3, filters=(32, 64, 64), pooled=2, dense=(64,), dropout=0.2
         )
+    if name == "pfl_cnn":
+        return _pfl_cnn(channels, size)
     return _resnet(name, channels, size)
 
 
@@ -156,6 +170,19 @@ def _plain(
     if side < 1:
         raise SetupError(f"Images of {size} px are too small for backbone={name}: use data.size=32.")
     return _dense(layers, filters[-1] * side * side, dense)
+
+
+def _pfl_cnn(channels: int, size: int) -> tuple[nn.Module, int]:
+    if size < 6:
+        raise SetupError(f"Images of {size} px are too small for backbone=pfl_cnn: use data.size=32.")
+    layers: list[nn.Module] = [nn.Conv2d(channels, 32, 3), nn.ReLU(inplace=True), nn.Conv2d(32, 64, 3)]
+    layers += [nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Dropout(0.25)]
+    net, width = _dense(layers, 64 * ((size - 4) // 2) ** 2, (128,))
+    for layer in net.children():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return nn.Sequential(*net.children(), nn.Dropout(0.5)), width
 
 
 def _resnet(name: str, channels: int, size: int) -> tuple[nn.Module, int]:

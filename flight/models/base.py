@@ -7,6 +7,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
+from flight.core.tracing import is_stacked
 from flight.errors import SetupError
 from flight.models.heads import Encoder
 from flight.models.optimizer import Optimizer
@@ -35,6 +36,7 @@ class SelfSupervised(ImageModel):
 
     uses_labels = False
     smallest_batch = 2
+    compiled_methods = ("loss", "augment")
 
     def __init__(
         self, encoder: Encoder, augment: Augmentation | None, optimizer: MakeOptimizer | None
@@ -80,4 +82,10 @@ class SelfSupervised(ImageModel):
 @torch.no_grad()
 def follow(target: nn.Module, online: nn.Module, momentum: float) -> None:
     """Move the target's parameters towards the online network's. Its BatchNorm statistics stay its own."""
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), 1 - momentum)
+    followers: list[Tensor] = list(target.parameters())
+    leaders: list[Tensor] = list(online.parameters())
+    if not is_stacked(followers[0]):
+        torch._foreach_lerp_(followers, leaders, 1 - momentum)
+        return
+    for follower, leader in zip(followers, leaders, strict=True):
+        follower.add_(leader - follower, alpha=1 - momentum)

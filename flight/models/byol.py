@@ -76,6 +76,9 @@ class BYOL(SelfSupervised):
     def on_train_start(self) -> None:
         self._followed = self.global_step
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._followed = self.global_step  # replayed steps may have come in between
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self.ema and self.global_step != self._followed:  # not every batch ends in a step
             follow(self.target, self.encoder, self.momentum)

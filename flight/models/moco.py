@@ -26,10 +26,12 @@ class KeyQueue(nn.Module):
     def push(self, keys: Tensor) -> None:
         """Write at the pointer, wrapping round. Of more keys than fit, the newest stay."""
         length = len(self.keys)
-        rows = (self.pointer + torch.arange(len(keys), device=keys.device)) % length
-        unit = F.normalize(keys.detach().to(self.keys.dtype), dim=1)
-        self.keys = self.keys.index_copy(0, rows[-length:], unit[-length:])  # backward needs the old tensor
-        self.pointer = (self.pointer + len(keys)) % length
+        unit = F.normalize(keys.detach().to(self.keys.dtype), dim=1)[-length:]
+        # In place and without a scatter, so that a CUDA graph can replay it.
+        source = (torch.arange(length, device=keys.device) - self.pointer - len(keys) + len(unit)) % length
+        written = unit[source.clamp(max=len(unit) - 1)]
+        self.keys.copy_(torch.where((source < len(unit))[:, None], written, self.keys))
+        self.pointer.copy_((self.pointer + len(keys)) % length)
 
 
 class MoCo(SelfSupervised):
@@ -74,6 +76,7 @@ class MoCo(SelfSupervised):
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
         follow(self.target, self.encoder, self.momentum)
         k1, k2 = self.target(x1), self.target(x2)
-        loss = moco_loss(self.encoder(x1), self.encoder(x2), k1, k2, self.queue.keys, self.temperature)
+        earlier = self.queue.keys.clone()  # the backward pass needs them as they were
+        loss = moco_loss(self.encoder(x1), self.encoder(x2), k1, k2, earlier, self.temperature)
         self.queue.push(torch.cat([k1, k2]))
         return loss

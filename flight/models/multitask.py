@@ -40,6 +40,7 @@ class MultiTask(ImageModel):
     """
 
     fastest_loop = "graph"
+    compiled_methods = ("_loss",)
     objectives = ("simclr", "simsiam", "rotation")
     shared_modules: tuple[str, ...] = ("backbone",)
     assign_modules = ("projectors", "predictor")
@@ -95,13 +96,15 @@ class MultiTask(ImageModel):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, labels = batch
-        if self.objective is None:
-            loss = F.cross_entropy(self(images if self.augment is None else self.augment(images)), labels)
-        else:
-            check_choice("objective", self.objective, self.objectives)
-            loss = self._rotation(images) if self.objective == "rotation" else self._two_views(images)
+        loss = self._loss(images, labels)
         self.log("train/loss", loss, batch_size=len(images))
         return loss
+
+    def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        if self.objective is None:
+            return F.cross_entropy(self(images if self.augment is None else self.augment(images)), labels)
+        check_choice("objective", self.objective, self.objectives)
+        return self._rotation(images) if self.objective == "rotation" else self._two_views(images)
 
     def _rotation(self, images: Tensor) -> Tensor:
         """Tell by how many quarter turns each image was rotated (Gidaris et al., 2018)."""

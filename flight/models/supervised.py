@@ -15,6 +15,7 @@ class Supervised(ImageModel):
     """A backbone and a linear head under cross-entropy. With `private_head`, each client keeps its own head."""
 
     fastest_loop = "graph"
+    compiled_methods = ("_loss", "augment")
 
     def __init__(
         self,
@@ -40,6 +41,9 @@ class Supervised(ImageModel):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, labels = batch
-        loss = F.cross_entropy(self(images if self.augment is None else self.augment(images)), labels)
+        loss = self._loss(images if self.augment is None else self.augment(images), labels)
         self.log("train/loss", loss, batch_size=len(labels))
         return loss
+
+    def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self(images), labels)

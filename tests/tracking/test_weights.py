@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from flight import SetupError
 from flight.aggregators import Local
 from flight.models import Backbone, SimCLR
+from flight.runfolder.weights import save_model
 from flight.tracking import SaveEncoder
-from flight.tracking.weights import save_model
 from tests.tiny import assert_same, copied, encoder_model, federation, pictures, under
 
 

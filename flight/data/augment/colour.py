@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from flight.core.tracing import is_readable
+
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 LUMA = (0.2989, 0.587, 0.114)
 
@@ -65,15 +67,10 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 def apply_where(chosen: Tensor, operation: Callable[..., Tensor], images: Tensor, *values: Tensor) -> Tensor:
     """Apply `operation(images, *values)` to the chosen images. It may overwrite `images`."""
-    if not _can_look(chosen):
+    if not is_readable(chosen):
         return torch.where(chosen[:, None, None, None], operation(images, *values), images)
     rows = chosen.nonzero()[:, 0]
     if len(rows):
         changed = operation(*(tensor.index_select(0, rows) for tensor in (images, *values)))
         images.index_copy_(0, rows, changed.expand(-1, *images.shape[1:]))
     return images
-
-
-def _can_look(tensor: Tensor) -> bool:
-    """On an accelerator, finding out which images were chosen would stall the queue of kernels."""
-    return tensor.is_cpu

@@ -63,8 +63,8 @@ class Augment:
             )
         # Half precision cannot tell neighbouring pixel positions apart.
         kind = images.device.type
-        full = torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
-        with full:
+        casts = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+        with torch.autocast(kind, enabled=False) if casts else nullcontext():
             view = self._recolour(self._move(images.detach().float().contiguous()))
         return view.clamp_(0, 1).to(images.dtype)
 

@@ -1,0 +1,1 @@
+"""`local.stack=N`: many small clients as one batched computation."""

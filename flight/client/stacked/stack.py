@@ -1,0 +1,129 @@
+"""One module's tensors and optimiser state for many clients, each with a first dimension of clients."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from flight.client.live import LiveModel
+
+Layouts = Mapping[str, Sequence[int]]  # by tensor name, its dimensions from the outermost in memory
+_ALIGNED = 16  # values; the rounding of some kernels depends on where a vector begins
+
+
+@dataclass
+class Rows:
+    """Views of some consecutive clients' tensors, and an optimiser over those."""
+
+    tensors: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    optimizer: Optimizer
+    counters: list[Tensor]  # Adam's
+
+
+class Stack:
+    """`template` is the module's own optimiser. Each of its operations is elementwise, so it serves a stack."""
+
+    def __init__(self, live: LiveModel, template: Optimizer, size: int, layouts: Layouts) -> None:
+        self._live, self._template, self._size = live, template, size
+        self.names = {id(tensor): name for name, tensor in live.tensors.items()}
+        self.tensors = {name: self._like(tensor, layouts.get(name)) for name, tensor in live.tensors.items()}
+        self.buffers: dict[str, Tensor] = {}  # the rules'
+        self.moments = {
+            name: {key: torch.zeros_like(self.tensors[name]) for key in _moments(template, group)}
+            for group in template.param_groups
+            for name in (self.names[id(parameter)] for parameter in group["params"])
+        }
+        registers = [register for m in live.model.modules() for register in (m._parameters, m._buffers)]
+        self._places: list[tuple[Any, str, str]] = [
+            (register, key, self.names[id(tensor)])
+            for register in registers
+            for key, tensor in register.items()
+            if tensor is not None
+        ]
+        self._rows: dict[tuple[int, int], Rows] = {}
+
+    def _like(self, tensor: Tensor, layout: Sequence[int] | None = None) -> Tensor:
+        order = [0, *(1 + dimension for dimension in layout or layout_of(tensor))]
+        return torch.empty_permuted(
+            [self._size, *tensor.shape], order, dtype=tensor.dtype, device=tensor.device
+        )
+
+    def fill(self, rows: int | slice, tensors: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            for name, stacked in self.tensors.items():
+                if isinstance(rows, int):
+                    stacked[rows].copy_(tensors[name])
+                else:  # rearranging once is faster than doing so for every client
+                    stacked[rows].copy_(torch.empty_like(stacked[0]).copy_(tensors[name]))
+
+    def fill_buffers(self, row: int, buffers: Mapping[str, Tensor]) -> None:
+        for name, value in buffers.items():
+            if name not in self.buffers:
+                self.buffers[name] = self._like(value).zero_()
+                self._rows.clear()
+            self.buffers[name][row].copy_(value)
+
+    def forget(self) -> None:
+        """Zero all that must not carry over from the clients before."""
+        for tensor in (*self.buffers.values(), *(t for own in self.moments.values() for t in own.values())):
+            tensor.zero_()
+
+    def deltas(self, count: int, sent: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        """The first `count` clients' trained parameters minus those `sent`, as (clients, parameters)."""
+        deltas = like.new_empty(count, len(like) + -len(like) % _ALIGNED)[:, : len(like)]
+        parts = deltas.split([value.numel() for value in sent.values()], dim=1) if sent else ()
+        for (name, value), part in zip(sent.items(), parts, strict=True):
+            torch.sub(self.tensors[name][:count], value, out=part.view(count, *value.shape))
+        return deltas
+
+    def rows(self, start: int, stop: int) -> Rows:
+        if (start, stop) not in self._rows:
+            self._rows[start, stop] = self._new_rows(slice(start, stop))
+        return self._rows[start, stop]
+
+    def _new_rows(self, span: slice) -> Rows:
+        trained = {name: tensor.requires_grad for name, tensor in self._live.tensors.items()}
+        tensors = {name: t[span].detach().requires_grad_(trained[name]) for name, t in self.tensors.items()}
+        device = next(iter(tensors.values())).device
+        cuda, groups = device.type == "cuda", []
+        for group in self._template.param_groups:
+            own = [tensors[self.names[id(parameter)]] for parameter in group["params"]]
+            rate = torch.zeros((), dtype=torch.float32, device=device) if cuda else 0.0
+            groups.append(
+                {**group, "params": own, "lr": rate, "fused": True, "foreach": False, "capturable": cuda}
+            )
+        optimizer, counters = type(self._template)(groups), []  # type: ignore[call-arg]
+        for name, moments in self.moments.items():
+            state = optimizer.state[tensors[name]] = {key: value[span] for key, value in moments.items()}
+            if not isinstance(optimizer, SGD):
+                counters.append(state.setdefault("step", torch.zeros((), dtype=torch.float32, device=device)))
+        return Rows(tensors, {name: value[span] for name, value in self.buffers.items()}, optimizer, counters)
+
+    @contextmanager
+    def standing_in(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Have the module use these tensors. What it assigns to one of its buffers is copied into it."""
+        for register, key, name in self._places:
+            register[key] = tensors[name]
+        try:
+            yield
+            for register, key, name in self._places:
+                if register[key] is not tensors[name]:
+                    tensors[name].copy_(register[key].detach())
+        finally:
+            for register, key, name in self._places:
+                register[key] = self._live.tensors[name]
+
+
+def layout_of(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride()[dimension])
+
+
+def _moments(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str]:
+    if isinstance(optimizer, SGD):
+        return ["momentum_buffer"] if group["momentum"] else []
+    return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
