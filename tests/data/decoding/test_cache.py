@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+import re
 import shutil
 import time
 import tracemalloc
@@ -141,10 +142,11 @@ def test_the_number_of_threads_changes_nothing(load, tmp_path, monkeypatch):
     assert load().fingerprint == many
 
 
-@pytest.mark.parametrize(("terminal", "shown"), [("1", "100%"), ("0", "Decoding images: 5 of 6")])
-def test_progress_is_a_bar_or_plain_lines(load, capsys, monkeypatch, terminal, shown):
-    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "LINE_SECONDS", -1)
+def test_progress_is_shown_only_for_slow_work(load, capsys, monkeypatch):
+    assert list(progress.tracked("abc", 3, "Counting")) == ["a", "b", "c"]
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, "SECONDS", 0)
     load()
-    assert shown in capsys.readouterr().err
+    shown = capsys.readouterr()
+    assert re.search(r"Decoding images: 100%.* 6/6", shown.err)
+    assert shown.out == ""
