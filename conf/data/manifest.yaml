@@ -1,6 +1,6 @@
 name: manifest
 root: null  # the CSV or TSV file; required. Its paths start from its own folder
-encoding: null  # such as cp1252; null finds it out, or asks
+encoding: null  # such as cp1252; null detects it, and reports what it found
 path_column: null  # a header, where the usual ones (path, file, ...) do not serve
 label_column: null  # likewise (label, class, ...); none reads no labels
 client_column: null  # likewise (client, site, ...); none reads no clients

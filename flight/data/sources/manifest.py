@@ -22,7 +22,7 @@ Rows = list[tuple[int, list[str]]]
 def read_manifest(path: Path, encoding: str | None = None, named: Named | None = None) -> Listing:
     """Every cell stays text, and only a blank label means unlabelled. All bad rows are refused at once."""
     named = named or {}
-    text, assumed = table.read_text(path, encoding)
+    text, read_as = table.read_text(path, encoding)
     header = find_header(text, path, named)
     body = [
         (number, cells)
@@ -35,8 +35,6 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
     if no_splits:
         _refuse_unread_splits(path, header, body)
     entries, repeats = _entries(path, header, body)
-    if assumed:
-        _check_western(path, entries)
 
     used = {role: header.cells[column] for role, column in header.columns.items()}
     unused = [header.cells[column] for column in header.unused if header.cells[column]]
@@ -55,8 +53,8 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
             f"Warning: the images in the folders {listed(folders)} are pooled. "
             "A split column would keep them apart."
         )
-    if assumed:
-        report.append("The manifest is read as Windows-1252. If names look wrong, set data.encoding.")
+    if encoding is None and not text.isascii():
+        report.append(f"The manifest is read as {read_as}. If names look wrong, set data.encoding.")
     if repeats:
         report.append(f"{len(repeats)} rows repeat earlier ones and count once: {listed(repeats)}")
     return Listing(path.parent, entries, report, {"columns": used, "repeated_rows": repeats})
@@ -145,18 +143,3 @@ def _split_folders(entries: list[Entry]) -> list[str]:
         if len(set(map(split_named, names))) > 1:
             return names
     return []
-
-
-def _check_western(path: Path, entries: list[Entry]) -> None:
-    """Accented paths that exist prove the encoding. Without any, the other names must look right."""
-    if accented := [entry for entry in entries if not entry.file.isascii()]:
-        if any(os.path.exists(path.parent / entry.file) for entry in accented):
-            return
-        cause = f"would name {printable(accented[0].file)} in Windows-1252, and there is no such file"
-        raise table.encoding_doubt(path, accented[0].row or 0, cause)
-    for entry in entries:
-        for name in filter(None, (entry.label, entry.site)):
-            if not table.looks_western(name):
-                raise table.encoding_doubt(
-                    path, entry.row or 0, f"would hold {printable(name)} in Windows-1252"
-                )

@@ -42,6 +42,9 @@ FORMS = {
         name: CLEAN.encode(name)
         for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
     },
+    "ctrl-z": CLEAN + "\x1a",
+    "ctrl-z in a row of its own": CLEAN + "\x1a\r\n",
+    "opens like a bitmap": "BMI," + CLEAN.replace("\n", "\n21,").removesuffix("21,"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons": SEMICOLONS,
@@ -130,10 +133,8 @@ def test_a_damaged_file_is_refused_or_keeps_its_other_rows(tmp_path_factory, pla
         ("path,part\nb.png,train\nc.png,test\nd.png,extra\n", "part.*data.split_column"),
         ("path,is_valid\nb.png,False\nc.png,True\n", "is_valid.*data.split_column"),
         (b"PK\x03\x04", "workbook"),
-        ("path,label\nb.png,кошка\n".encode("cp1251"), "row 2.*data.encoding"),
-        ("path,label\nb.png,café\n".encode("mac_roman"), "row 2.*data.encoding"),
-        ("path,label\nb.png,ねこ\n".encode("shift_jis"), "row 2.*data.encoding"),
-        ("path\nčaj.png\n".encode("cp1250"), "row 2.*data.encoding"),
+        (bytes(range(32)), "does not look like text.*data.encoding"),
+        ("path\n" + "b.png\n" * 50 + "c\0.png\n", "row 52 is not text"),
         ("path,label\nb.png,café\n".encode() + "c.png,café\n".encode("cp1252"), "row 3.*data.encoding"),
     ],
 )
@@ -160,8 +161,34 @@ def test_pooling_the_folders_of_several_splits_is_reported(write):
     assert "pooled" not in read_manifest(write("path\ndev/train/a.png\ndev/train/b.png\n")).report[-1]
 
 
-def test_western_labels_need_no_setting(write):
-    assert meaning(write("path,label\nb.png,Größe\n".encode("cp1252")))[0][1] == "Größe"
+@pytest.mark.parametrize("label", ["é", "Ü", "café", "Größe", "niño", "5€"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_the_encoding_of_a_short_file_is_found_and_reported(write, label, encoding):
+    listing = read_manifest(write(f"path,label\nb.png,{label}\n".encode(encoding)))
+    assert listing.entries[0].label == label
+    assert listing.report[-1].startswith(f"The manifest is read as {encoding}. ")
+
+
+@pytest.mark.parametrize(("label", "encoding"), [("кошка", "cp1251"), ("ねこ", "shift_jis"), ("苹果", "gbk")])
+def test_other_scripts_need_no_setting(write, label, encoding):
+    assert meaning(write(f"path,label\nb.png,{label}\n".encode(encoding)))[0][1] == label
+
+
+def test_one_accent_at_the_end_of_a_long_file_counts(write):
+    text = "path,label\n" + "".join(f"{n}.png,tea\n" for n in range(20_000)) + "b.png,café\n"
+    assert meaning(write(text.encode("cp1252")))[-1][1] == "café"
+
+
+def test_a_named_encoding_wins_and_only_a_guess_that_matters_is_reported(write):
+    path = write("path,label\nb.png,café\n".encode("mac_roman"))
+    assert "read as cp1252" in read_manifest(path).report[-1]
+    named = read_manifest(path, "mac_roman")
+    assert named.entries[0].label == "café"
+    with pytest.raises(SetupError, match="row 2 is not utf-8 text"):
+        read_manifest(path, "utf-8")
+    assert "read as" not in "".join(named.report + read_manifest(write("path\nb.png\n")).report)
 
 
 def test_a_manifest_gives_what_its_folder_gives_in_any_row_order(tree, tmp_path, monkeypatch):
