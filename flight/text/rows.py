@@ -1,6 +1,5 @@
 """Reading and checking JSON Lines files."""
 
-import codecs
 import json
 import os
 import re
@@ -17,7 +16,6 @@ KEYS = {
     "generation": ("source", "target"),
 }
 _NUMBERS = ("label", "answer_start")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Not str.splitlines: JSON lets a string hold other separators, such as U+2028.
 _LINE_END = re.compile(r"\r*\n|\r")
 
@@ -58,13 +56,12 @@ def _decode(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check data.root and data.tasks.") from None
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
     try:
-        return content.decode(encoding)
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = len(_LINE_END.split(content[: error.start].decode(encoding, "replace")))
+        line = len(_LINE_END.split(error.object[: error.start].decode(error.encoding, "replace")))
         raise SetupError(
-            f"{path}, line {line}: not valid {encoding.upper()}. Save the file as UTF-8."
+            f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
 
 

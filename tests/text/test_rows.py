@@ -23,7 +23,11 @@ def saved(folder, content):
         "\r".join(LINES),
         "\n \t\n" + "\n\n".join(LINES) + "\n\n",
         "".join(f"\ufeff{line}\n" for line in LINES),
-        "\r\n".join(LINES).encode("utf-16"),
+        *(
+            (mark + "\r\n".join(LINES)).encode(encoding)
+            for mark in ("", "\ufeff")
+            for encoding in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+        ),
         "\n".join(json.dumps({"id": 7, **row, "label": float(row["label"])}) for row in ROWS),
     ],
 )
@@ -54,6 +58,12 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, content):
 def test_a_bad_row_is_reported_with_its_file_and_line(tmp_path, line, message):
     with pytest.raises(SetupError, match=rf"train\.jsonl, line 3: .*{message}"):
         read_rows(saved(tmp_path, LINES[0].encode() + b"\r\n\r\n" + line))
+
+
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8-sig", b"\xe9{}"), ("utf-16", b"\x00\xdc{\x00")])
+def test_a_byte_order_mark_does_not_shift_the_line_of_a_bad_byte(tmp_path, encoding, bad):
+    with pytest.raises(SetupError, match=r"line 3: not valid UTF-"):
+        read_rows(saved(tmp_path, f"{LINES[0]}\n\n".encode(encoding) + bad))
 
 
 def test_an_answer_must_be_at_its_offset_in_characters(tmp_path):
