@@ -14,14 +14,20 @@ from flight.errors import SetupError
 LITERAL = re.compile(r"output|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)")
 
 
-def parse(words: Sequence[str]) -> dict[str, Any]:
-    """One value for each key."""
-    values = _parse(words)
+def parse(
+    words: Sequence[str],
+    *,
+    verbatim: re.Pattern[str] | None = None,
+    remedy: str = "Add -m to sweep over them, or write a list as [a,b].",
+) -> dict[str, Any]:
+    """One value for each key. `remedy` is the advice for a key that has several.
+
+    A key that matches `verbatim` keeps its text as it is, even if that is null or in quotes.
+    """
+    values = _parse(words, verbatim)
     for key, choices in values.items():
         if len(choices) != 1:
-            raise SetupError(
-                f"{key} has several values. Add -m to sweep over them, or write a list as [a,b]."
-            )
+            raise SetupError(f"{key} has several values. {remedy}")
     return {key: choices[0] for key, choices in values.items()}
 
 
@@ -31,8 +37,8 @@ def expand(words: Sequence[str]) -> list[dict[str, Any]]:
     return [dict(zip(values, cell, strict=True)) for cell in itertools.product(*values.values())]
 
 
-def _parse(words: Sequence[str]) -> dict[str, list[Any]]:
-    values = {}
+def _parse(words: Sequence[str], verbatim: re.Pattern[str] | None = None) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if key.startswith("~"):
@@ -40,7 +46,10 @@ def _parse(words: Sequence[str]) -> dict[str, list[Any]]:
         if not equals or not key:
             raise SetupError(f"{word} is not a setting. Write KEY=VALUE, with no spaces around the sign.")
         key = key.lstrip("+")  # Hydra's way to add a key; here an unknown key is refused all the same
-        values[key] = [_literal(text)] if LITERAL.fullmatch(key) else _values(key, text)
+        if verbatim and verbatim.fullmatch(key):
+            values[key] = [text]
+        else:
+            values[key] = [_literal(text)] if LITERAL.fullmatch(key) else _values(key, text)
     return values
 
 
