@@ -23,19 +23,24 @@ LR, BATCH, COHORT = 0.05, 10, 100
 ROUNDS = 3  # in each repeat; the first is not timed, as pfl evaluates in it
 
 
-def clients_of(count, size):
+def clients_of(count, size, side=28):
     generator = torch.Generator().manual_seed(0)
-    images = torch.rand(count, size, 1, 28, 28, generator=generator)
+    images = torch.rand(count, size, 1, side, side, generator=generator)
     return list(zip(images, torch.randint(10, (count, size), generator=generator), strict=True))
 
 
-def classifier():
+def classifier(side=28):
+    """The MLP 784-200-200-10, or for images of 8 px the MLP 64-32-10."""
     torch.manual_seed(0)
-    return Supervised(Backbone("mlp", channels=1, size=28), 10)
+    return Supervised(Backbone("mlp", channels=1, size=side, widths=[200, 200] if side == 28 else [32]), 10)
 
 
-def network():
-    model = classifier()
+def side_of(clients):
+    return clients[0][0].shape[-1]
+
+
+def network(side=28):
+    model = classifier(side)
     return nn.Sequential(*model.backbone.net, model.head)
 
 
@@ -50,13 +55,13 @@ class Clock(Callback):
             self.marks.append(time.process_time())
 
 
-def flight_rounds(clients, rounds=ROUNDS, loop="lean", batch=BATCH, cohort=COHORT, **options):
+def flight_rounds(clients, rounds=ROUNDS, loop="lean", batch=BATCH, cohort=COHORT, stack=None, **options):
     clock, data = Clock(), [TensorDataset(*client) for client in clients]
-    local = LocalTraining(epochs=1, batch_size=batch, loop=loop)
+    local = LocalTraining(epochs=1, batch_size=batch, loop=loop, stack=stack)
     options.update(
         callbacks=[clock], clients_per_round=cohort, local=local, accelerator="cpu", progress=False
     )
-    return Federation(classifier(), data, **options).fit(rounds).model, clock.marks
+    return Federation(classifier(side_of(clients)), data, **options).fit(rounds).model, clock.marks
 
 
 def flight_rounds_with_folder(clients):
@@ -65,7 +70,7 @@ def flight_rounds_with_folder(clients):
 
 
 def bare_rounds(clients, rounds=ROUNDS, shuffle=True):
-    model, marks = network(), []
+    model, marks = network(side_of(clients)), []
     parameters = list(model.parameters())
     server = [parameter.detach().clone() for parameter in parameters]
     for _ in range(rounds):
@@ -88,7 +93,7 @@ def bare_rounds(clients, rounds=ROUNDS, shuffle=True):
     return model, marks
 
 
-def pfl_rounds(clients, rounds=ROUNDS):
+def pfl_rounds(clients, rounds=ROUNDS, model=None, cohort=COHORT, lr=LR, clock=time.process_time):
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
@@ -100,10 +105,10 @@ def pfl_rounds(clients, rounds=ROUNDS):
 
     class Timer(TrainingProcessCallback):
         def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
-            marks.append(time.process_time())
+            marks.append(clock())
             return False, Metrics()
 
-    model, marks = network(), []
+    model, marks = network() if model is None else model, []
     model.loss = lambda images, labels: F.cross_entropy(model(images), labels)
     model.metrics = lambda images, labels: {"examples": Weighted(len(labels), 1)}
     order = itertools.cycle(torch.randperm(len(clients)).tolist())
@@ -111,11 +116,11 @@ def pfl_rounds(clients, rounds=ROUNDS):
     with contextlib.redirect_stdout(io.StringIO()):
         FederatedAveraging().run(
             NNAlgorithmParams(
-                rounds, evaluation_frequency=10**6, train_cohort_size=COHORT, val_cohort_size=0
+                rounds, evaluation_frequency=10**6, train_cohort_size=cohort, val_cohort_size=0
             ),
             SimulatedBackend(data, None),
             PyTorchModel(model, torch.optim.SGD, torch.optim.SGD(model.parameters(), 1.0)),
-            NNTrainHyperParams(local_batch_size=BATCH, local_num_epochs=1, local_learning_rate=LR),
+            NNTrainHyperParams(local_batch_size=BATCH, local_num_epochs=1, local_learning_rate=lr),
             NNEvalHyperParams(local_batch_size=None),
             callbacks=[Timer()],
         )

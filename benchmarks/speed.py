@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-BENCHMARKS = ("rounds", "byol", "augmentation", "server", "knn", "start_up")
+BENCHMARKS = ("rounds", "byol", "augmentation", "server", "knn", "start_up", "stacks", "gpu")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -105,5 +105,7 @@ def _prefixed(prefix: str, name: str) -> str:
 
 def _numbers(values: list[Any]) -> list[float]:
     if all(isinstance(value, Tensor) and value.is_cuda for value in values):
-        return torch.cat([value.reshape(1).double() for value in values]).tolist()  # one wait, not many
+        alike = len({(value.dtype, value.shape) for value in values}) == 1
+        column = torch.stack(values if alike else [value.reshape(()).double() for value in values])
+        return column.flatten().double().tolist()  # one wait, not many
     return [float(value) for value in values]

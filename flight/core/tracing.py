@@ -12,3 +12,8 @@ def is_stacked(tensor: Tensor) -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Whether its values may decide what happens next. On an accelerator that would stall the queue of kernels."""
     return tensor.is_cpu and not torch.compiler.is_compiling() and not is_stacked(tensor)
+
+
+def clamped_(tensor: Tensor, low: float, high: float | None = None) -> Tensor:
+    """`clamp_`, which `vmap` could only run client by client."""
+    return tensor.clamp(low, high) if is_stacked(tensor) else tensor.clamp_(low, high)

@@ -33,7 +33,8 @@ def nt_xent_loss(z1: Tensor, z2: Tensor, temperature: float) -> Tensor:
     """Pick each embedding's other view out of the remaining 2 × batch - 1 (Chen et al., 2020)."""
     with torch.autocast(z1.device.type, enabled=False):
         z = _unit(torch.cat([z1, z2]))
-        logits = (z @ z.T / temperature).fill_diagonal_(-torch.inf)
+        itself = torch.eye(len(z), dtype=torch.bool, device=z.device)
+        logits = (z @ z.T / temperature).masked_fill_(itself, -torch.inf)
         return F.cross_entropy(logits, torch.arange(len(z), device=z.device).roll(len(z1)))
 
 

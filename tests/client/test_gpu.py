@@ -1,18 +1,15 @@
 import pytest
 import torch
 
-from flight import ClientRule
+from flight import ClientRule, SetupError
 from flight.aggregators import FedDyn
-from flight.data import ImageSet
+from flight.core.codec import tensors_in
+from flight.data import Augment
+from flight.models import BYOL, Backbone, MoCo
 from flight.rules import FedEMA
-from tests.tiny import Net, assert_same, copied, encoder_model, federation, outcome, pictures
+from tests.tiny import Net, assert_same, copied, encoder_model, federation, images, needs_gpu, outcome, stored
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-def images(size, seed):
-    pixels, labels = pictures(size, seed).tensors
-    return ImageSet((255 * pixels).byte(), labels)
+pytestmark = needs_gpu
 
 
 def byol(**options):
@@ -57,3 +54,47 @@ def test_fp16_learns_under_the_trainer():
         federation(Net(), local=local, accelerator="cuda", precision="16-mixed").fit(5).metrics["train/loss"]
     )
     assert losses[5] < losses[1]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("kind", [BYOL, MoCo])
+def test_a_resnet_is_replayed_to_the_trainers_bits(kind, precision):
+    def run(loop):
+        torch.manual_seed(0)
+        model = kind(Backbone("resnet18", channels=1, size=8), augment=Augment(), hidden=64, out=32)
+        local = {"loop": loop, "batch_size": 16, "epochs": 2, "schedule": "cosine", "clip_norm": 5.0}
+        return federation(model, [48, 32, 64], images, local, accelerator="cuda", precision=precision).fit(2)
+
+    replayed = run("auto")
+    assert replayed._run.plan.local.loop == "graph"
+    assert_same(outcome(replayed), outcome(run("lightning")))
+
+
+def test_a_compiled_step_is_replayed_to_the_same_bits():
+    lean, graph = (byol(local={"loop": loop, "compile": True}).fit(2) for loop in ("lean", "graph"))
+    assert_same(outcome(graph), outcome(lean))
+
+
+def test_replays_pass_their_check_without_deterministic_kernels():
+    loose, exact = (byol(local={"loop": "graph"}, deterministic=flag).fit(1) for flag in (False, True))
+    torch.testing.assert_close(copied(loose.model), copied(exact.model), atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("share", [0.2, 0])
+def test_state_stays_on_the_device_within_its_budget(share, tmp_path, monkeypatch):
+    monkeypatch.setattr("flight.server.fitting.STATE_SHARE", share)
+    store = byol(output=tmp_path).fit(2)._run.store
+    assert {tensor.is_cuda for tensor in tensors_in(store.held(0))} == {share > 0}
+    assert_same(store.get(0), stored(tmp_path)["clients"]["0.own"])
+
+
+def test_a_step_that_reads_a_value_is_refused():
+    class Reading(Net):
+        fastest_loop = "graph"
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * batch[0].abs().max().item()
+
+    with pytest.raises(SetupError, match="cannot be replayed"):
+        federation(Reading(), local={"loop": "graph"}, accelerator="cuda").fit(1)
+    assert federation(Net(dropout=0.5), accelerator="cuda").fit(1).metrics["train/loss"][1] > 0

@@ -64,6 +64,10 @@ class Logging(Net):
         return self.optimizer(groups, lr=2**-4, **self.options)
 
 
+def numbers(row):
+    return {key: torch.tensor(value).double() for key, value in row.items() if not isinstance(value, str)}
+
+
 def agree(device, model, local=None, make=doubles, tolerance=1e-9, **options):
     def run(**loop):
         own = {"epochs": 2, "drop_last": False, **(local or {}), **loop}
@@ -76,7 +80,9 @@ def agree(device, model, local=None, make=doubles, tolerance=1e-9, **options):
     tolerance = max(tolerance, 1e-5) if device == "cuda" else tolerance  # there the rate is float32
     torch.testing.assert_close(stacked, lean, atol=tolerance, rtol=tolerance)
     for row, stacked_row in zip(rows, stacked_rows, strict=True):
-        assert stacked_row == pytest.approx(row, rel=max(tolerance, 1e-6), abs=tolerance)
+        torch.testing.assert_close(
+            *map(numbers, (stacked_row, row)), rtol=max(tolerance, 1e-6), atol=tolerance
+        )
     assert rows[-1]["train/loss"] != rows[1]["train/loss"]
 
 
@@ -182,7 +188,7 @@ def test_bits_depend_on_neither_workers_nor_restarts_nor_replays(device, tmp_pat
 
 def test_another_stack_size_is_another_run(tmp_path):
     federation(local={"stack": 2}, output=tmp_path).fit(1)
-    with pytest.raises(SetupError, match="local.stack: was 2, now 3"):
+    with pytest.raises(SetupError, match="stack: was 2, now 3"):
         federation(local={"stack": 3}, output=tmp_path).fit(2)
 
 

@@ -91,6 +91,7 @@ class Stacked(OneByOne):
         feed = Joined(datasets, self.device) if self._joins else Apart()
         steps = [self._steps_of(member, row, feed) for row, member in enumerate(members)]
         trainer, logs = stand_in_for(members[0].training), []
+        vars(self._module.model).pop("log", None)  # each step brings its own
         self._stacks += 1
         while any(due := [next(own, None) for own in steps]):
             self.check()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flight.core.tracing import is_readable
+from flight.core.tracing import clamped_, is_readable
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 LUMA = (0.2989, 0.587, 0.114)
@@ -39,7 +39,7 @@ def jitter(images: Tensor, factors: Tensor, order: Tensor, hue: bool = True) -> 
             grey = to_grey(images)
             mean = grey.mean(dim=(2, 3), keepdim=True)
             rest = (grey * of_grey[step]).add_(mean * of_mean[step])
-            images = images.mul_(own[step]).add_(rest).clamp_(0, 1)
+            images = clamped_(images.mul_(own[step]).add_(rest), 0, 1)
     return images
 
 
@@ -57,11 +57,11 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     low = torch.minimum(torch.minimum(red, green), blue)
     chroma = torch.maximum(torch.maximum(red, green), blue).sub_(low)
     # In sixths of a turn from red: up to 3 by way of green, down to -3 by way of blue.
-    hue = (green + blue).sub_(red).sub_(low).div_(chroma.clamp(min=1e-12)).add_(1).copysign_(green - blue)
+    hue = (green + blue).sub_(red).sub_(low).div_(chroma.clamp(min=1e-12)).add_(1).copysign(green - blue)
     primaries = 2 * torch.arange(3, device=images.device)
     offsets = (6 * turns[:, None] - primaries + 3).remainder(6) - 3
     # A channel is full within one sixth of its primary and empty beyond two.
-    levels = (hue + offsets[:, :, None, None]).abs_().sub_(3).abs_().sub_(1).clamp_(0, 1)
+    levels = clamped_((hue + offsets[:, :, None, None]).abs_().sub_(3).abs_().sub_(1), 0, 1)
     return levels.mul_(chroma).add_(low)
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from flight.core.tracing import clamped_
+
 CROP_ATTEMPTS = 10
 # Up to this side, two small matrix products resample an image faster than `grid_sample` does.
 MATRIX_SIDE = 128
@@ -81,8 +83,8 @@ def _steps(count: int, like: Tensor) -> Tensor:
 def _sources(starts: Tensor, lengths: Tensor, size: int) -> Tensor:
     """Where along one axis each output pixel reads. Nothing outside the box bleeds in."""
     centres = (_steps(size, starts) + 0.5) * (lengths / size) - 0.5
-    return torch.minimum(centres.clamp_(min=0), lengths - 1) + starts
+    return torch.minimum(clamped_(centres, 0), lengths - 1) + starts
 
 
 def _tent(distances: Tensor) -> Tensor:
-    return distances.abs_().neg_().add_(1).clamp_(min=0)
+    return clamped_(distances.abs_().neg_().add_(1), 0)

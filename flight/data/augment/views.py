@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flight.core.tracing import clamped_
 from flight.data.augment import colour, geometry
 from flight.errors import SetupError, check_count, check_positive, check_range
 
@@ -66,7 +67,7 @@ class Augment:
         casts = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
         with torch.autocast(kind, enabled=False) if casts else nullcontext():
             view = self._recolour(self._move(images.detach().float().contiguous()))
-        return view.clamp_(0, 1).to(images.dtype)
+        return clamped_(view, 0, 1).to(images.dtype)
 
     def _move(self, images: Tensor) -> Tensor:
         """The spatial steps. The result is a new tensor, which later steps may overwrite."""
