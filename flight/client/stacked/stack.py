@@ -95,7 +95,7 @@ class Stack:
             own = [tensors[self.names[id(parameter)]] for parameter in group["params"]]
             rate = torch.zeros((), dtype=torch.float32, device=device) if cuda else 0.0
             groups.append(
-                {**group, "params": own, "lr": rate, "fused": True, "foreach": False, "capturable": cuda}
+                {**group, "params": own, "lr": rate, "fused": cuda, "foreach": False, "capturable": cuda}
             )
         optimizer, counters = type(self._template)(groups), []  # type: ignore[call-arg]
         for name, moments in self.moments.items():
