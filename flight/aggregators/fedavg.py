@@ -11,6 +11,6 @@ class FedAvg(Aggregator):
 
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         mean = RunningMean.of(updates)
-        if not mean.count:
+        if not mean.total:
             return None
         return round.weights.step(mean.delta(total=sum(round.cohort.values())), mean.buffers())

@@ -14,7 +14,7 @@ from flight.errors import check_positive, check_range
 
 
 class ServerOptimizer(Aggregator):
-    """Passes FedAvg's delta through `step`. A round without updates changes nothing, momentum included."""
+    """Passes FedAvg's delta through `step`. A round without a weighted update changes nothing, momentum included."""
 
     moments: dict[str, Tensor]
 
@@ -32,7 +32,7 @@ class ServerOptimizer(Aggregator):
 
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         mean = RunningMean.of(updates)
-        if not mean.count:
+        if not mean.total:
             return None
         return round.weights.step(self.step(mean.delta(total=sum(round.cohort.values()))), mean.buffers())
 

@@ -49,10 +49,13 @@ class RunningMean:
         self.count += 1
 
     def delta(self, total: float = 1.0) -> Tensor:
-        """The mean delta, with the weights rescaled to sum to `total`."""
-        return self.sum * (total / self.total)
+        """The mean delta, with the weights rescaled to sum to `total`. It is zero if they all are."""
+        return self.sum * (total / self.total) if self.total else torch.zeros_like(self.sum)
 
-    def buffers(self) -> dict[str, Tensor]:
+    def buffers(self) -> dict[str, Tensor] | None:
+        """The mean buffers. If the updates weigh nothing it is None, for which `Weights.step` keeps its own."""
+        if self.count and not self.total:
+            return None
         return {
             name: (value / self.total).to(self._types[name]) if value.is_floating_point() else value.clone()
             for name, value in self._buffers.items()

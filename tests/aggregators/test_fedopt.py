@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from flight import SetupError
-from flight.aggregators import FedAdam, FedAvg, FedAvgM
+from flight import Aggregator, Sampler, SetupError
+from flight.aggregators import FedAdam, FedAvg, FedAvgM, RunningMean
 from tests.scripted import Tolerate, close, scripted, sending, vector
 
 DELTAS = torch.randn(5, 2, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -56,3 +56,25 @@ def test_a_round_without_updates_is_as_if_it_had_not_been(kind):
 def test_wrong_settings_are_refused_by_name(kind, name, value):
     with pytest.raises(SetupError, match=f"aggregator.{name}={value}"):
         kind(**{name: value})
+
+
+class Unguarded(Aggregator):
+    """A user's aggregator, which does not ask whether the updates weigh anything."""
+
+    def aggregate(self, updates, round):
+        mean = RunningMean.of(updates)
+        return round.weights.step(mean.delta(), mean.buffers())
+
+
+@pytest.mark.parametrize("kind", [FedAvg, FedAvgM, FedAdam, Unguarded])
+def test_updates_that_weigh_nothing_change_nothing(kind):
+    class SecondIsIgnored(Sampler):
+        def sample(self, round):
+            return {0: 1.0, 1: 0.0}
+
+    def play(round, client):
+        return {"delta": [math.nan if (round, client) == (2, 0) else 1.0], "variance": 3 * round}
+
+    options = {"sampler": SecondIsIgnored(), "non_finite": "exclude"}
+    one, two = (scripted(play, [4, 4], [0.0], rounds=n, aggregator=kind(), **options).model for n in (1, 2))
+    assert (two.w.item(), two.variance.item()) == (one.w.item(), 3)

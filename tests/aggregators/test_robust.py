@@ -94,3 +94,9 @@ def test_multi_krum_keeps_as_many_as_asked():
     close(sending(SEVEN, aggregator=MultiKrum(f=1, keep=2)).model.w, vector([1.3 + 1.7]) / 2)
     with pytest.raises(SetupError, match="keep=8 exceeds"):
         sending(SEVEN, aggregator=MultiKrum(f=1, keep=8))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_an_absurd_f_is_refused_at_once_with_one_that_fits(rule):
+    with pytest.raises(SetupError, match=r"or set aggregator\.f=[123]\."):
+        sending(SEVEN, [2] * 7, aggregator=rule(10**15))

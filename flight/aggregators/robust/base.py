@@ -42,7 +42,8 @@ class RobustAggregator(Aggregator):
     def setup(self, run: Run) -> None:
         check_trained_encoder(run.plan)
         if run.plan.clients_per_round < self.fewest_clients:
-            fitting = [f for f in range(self.f) if self.needs(f) <= run.plan.clients_per_round]
+            cohort = run.plan.clients_per_round
+            fitting = [f for f in range(min(self.f, cohort)) if self.needs(f) <= cohort]
             raise SetupError(
                 f"{type(self).__name__} with aggregator.f={self.f} needs {self.fewest_clients} clients in a "
                 f"round, but clients_per_round={run.plan.clients_per_round}. Raise clients_per_round"
