@@ -4,12 +4,12 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import squareform
 from torch import Tensor
 
 from flight.core import Plan, Round, Run, Sampler, Update
 from flight.core.columns import Rows
 from flight.errors import SetupError, check_choice
+from flight.samplers import condensed
 from flight.samplers.dissimilarity import DISTANCES, informative, refresh
 from flight.samplers.draws import (
     LINKAGE_INPUTS,
@@ -22,6 +22,9 @@ from flight.samplers.draws import (
 )
 
 _PART = "latest_delta"
+MOST_CLIENTS = (
+    12_000  # by similarity, which keeps 8 bytes for each pair of clients and copies them to save them
+)
 
 
 def clustered_by_size(sizes: Sizes, m: int) -> Tensor:
@@ -42,10 +45,11 @@ def clustered_by_similarity(
     check_choice("linkage_input", linkage_input, LINKAGE_INPUTS)
     if len(updates) != len(sizes) or len({row.shape for row in updates}) != 1 or updates[0].ndim != 1:
         raise SetupError(f"Give updates of shape ({len(sizes)}, parameters): one row for each size.")
+    _check_pairs(len(sizes))
     known = [client for client, update in enumerate(updates) if informative(update)]
     if not known:
         return clustered_by_size(sizes, m)
-    distances = np.zeros((len(sizes), len(sizes)))
+    distances = condensed.zeros(len(sizes))
     refresh(distances, known, known, updates.__getitem__, distance)
     return probabilities(draws_by_distance(sizes, m, distances, linkage_input), len(sizes))
 
@@ -68,6 +72,7 @@ class ClusteredBySimilarity(Sampler):
     """Like `ClusteredBySize`, but clients whose latest updates are alike share a draw.
 
     The client store keeps one update for each client. Until there is any, the draws are those by size.
+    A distance is kept for each pair of clients, so more than 12,000 clients are refused.
 
     Args:
         distance: "angle", "l2" or "l1".
@@ -87,8 +92,9 @@ class ClusteredBySimilarity(Sampler):
                 "sampler=clustered_similarity compares updates to one global model, and "
                 f"{type(run.plan.aggregator).__name__} has none. Choose another sampler or aggregator."
             )
-        self._by_size = _first_draws(run.plan)
-        self._distances = np.zeros((run.plan.clients, run.plan.clients))
+        _check_pairs(run.plan.clients)
+        self._by_size, self._clients = _first_draws(run.plan), run.plan.clients
+        self._distances = condensed.zeros(self._clients)
         self._known: set[int] = set()
         self._changed: set[int] = set()
 
@@ -115,12 +121,21 @@ class ClusteredBySimilarity(Sampler):
 
     def state_dict(self) -> dict[str, Any]:
         # The distances are saved because computing them again, in other tiles, could round differently.
-        distances = squareform(self._distances, checks=False)
+        distances = self._distances if self._known else None  # without any history, all are zero
         return {"distances": distances, "known": sorted(self._known), "changed": sorted(self._changed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._distances = squareform(state["distances"])
+        self._distances = condensed.zeros(self._clients) if state["distances"] is None else state["distances"]
         self._known, self._changed = set(state["known"]), set(state["changed"])
+
+
+def _check_pairs(clients: int) -> None:
+    if clients > MOST_CLIENTS:
+        raise SetupError(
+            f"sampler=clustered_similarity serves up to {MOST_CLIENTS:,} clients, and there are {clients:,}: "
+            f"one copy of the distances between all pairs would take {4 * clients**2 / 1e9:.1f} GB. "
+            "Use sampler=clustered_size, or fewer clients."
+        )
 
 
 def _first_draws(plan: Plan) -> Draws:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flight.core.columns import Rows, column_blocks
 from flight.core.distances import inner_products, squared_distances_between
+from flight.samplers import condensed
 
 DISTANCES = ("angle", "l2", "l1")
 _TILE_BYTES = 2**27  # of updates on each side of one comparison
@@ -43,19 +44,21 @@ def refresh(
     update_of: Callable[[int], Tensor],
     distance: str,
 ) -> None:
-    """Compute the rows and columns of the `changed` clients again, holding few updates at a time.
+    """Compute the distances of the `changed` clients again, holding few updates at a time.
 
-    `known` are the clients with an informative update, which `update_of` fetches. All others count as zero.
+    `matrix` is square or condensed. `known` are the clients with an informative update, which `update_of`
+    fetches. All others count as zero.
     """
-    unknown = np.setdiff1d(np.arange(len(matrix)), known)
     if not known:
         matrix[:] = 0
         return
+    count = condensed.side(matrix)
+    unknown = np.setdiff1d(np.arange(count), known)
     zero = torch.zeros_like(update_of(known[0]))
     size, has_history = max(1, _TILE_BYTES // zero.nbytes), set(known)
     for clients in _tiles(changed, size):
         rows = [update_of(client) if client in has_history else zero for client in clients]
-        fresh = np.empty((len(clients), len(matrix)))
+        fresh = np.empty((len(clients), count))
         if len(unknown):
             fresh[:, unknown] = distances_between(rows, [zero], distance).numpy()
         for others in _tiles(known, size):
@@ -64,7 +67,8 @@ def refresh(
             ).numpy()
         among = np.triu(fresh[:, clients], 1)
         fresh[:, clients] = among + among.T
-        matrix[clients], matrix[:, clients] = fresh, fresh.T
+        for client, row in zip(clients, fresh, strict=True):
+            condensed.put_row(matrix, client, row)
 
 
 def _tiles(clients: Sequence[int], size: int) -> Iterator[list[int]]:

@@ -12,6 +12,7 @@ from scipy.spatial.distance import pdist, squareform
 from torch import Tensor
 
 from flight.errors import SetupError, check_count
+from flight.samplers import condensed
 
 Draws = list[dict[int, int]]  # for each draw, the mass of each client that it may pick
 Sizes = Sequence[int] | Tensor | np.ndarray
@@ -38,7 +39,10 @@ def draws_by_size(sizes: Sequence[int], m: int) -> Draws:
 
 
 def draws_by_distance(sizes: Sequence[int], m: int, distances: np.ndarray, linkage_input: str) -> Draws:
-    """Algorithm 2: put clients that are alike into one draw, so that a round has one of each kind."""
+    """Algorithm 2: put clients that are alike into one draw, so that a round has one of each kind.
+
+    `distances` is condensed.
+    """
     total = sum(sizes)
     own = [{client: total} for client, size in enumerate(sizes) for _ in range(m * size // total)]
     rest = {client: mass for client, size in enumerate(sizes) if (mass := m * size % total)}
@@ -78,10 +82,11 @@ def _ward_groups(
 ) -> list[list[int]]:
     """The largest subtrees of Ward's tree whose mass fits into one draw, each in order of id."""
     clients = list(masses)
-    among = distances[np.ix_(clients, clients)]
-    condensed = pdist(among) if linkage_input == "rows" else squareform(among, checks=False)
+    pairs = condensed.among(distances, clients)
+    if linkage_input == "rows":
+        pairs = pdist(squareform(pairs))
     groups = {node: ([client], masses[client]) for node, client in enumerate(clients)}
-    merges = linkage(condensed, method="ward")[:, :2].astype(int).tolist()
+    merges = linkage(pairs, method="ward")[:, :2].astype(int).tolist()
     for node, (a, b) in enumerate(merges, start=len(clients)):
         if a in groups and b in groups and (mass := groups[a][1] + groups[b][1]) <= capacity:
             groups[node] = (groups.pop(a)[0] + groups.pop(b)[0], mass)

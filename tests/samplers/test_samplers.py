@@ -4,10 +4,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import squareform
 
 from flight import Round, SetupError
 from flight.aggregators import Bulyan, FedAvg, Local
-from flight.samplers import ClusteredBySimilarity, ClusteredBySize, Multinomial, Uniform, dissimilarity
+from flight.samplers import (
+    ClusteredBySimilarity,
+    ClusteredBySize,
+    Multinomial,
+    Uniform,
+    condensed,
+    dissimilarity,
+)
 from flight.samplers.clustered import clustered_by_similarity
 from tests.references import cases
 from tests.scripted import Tolerate, Watch, close, last, scripted, sending, vector
@@ -150,3 +158,20 @@ def test_similarity_needs_a_global_model_and_a_known_distance():
 def test_unbiased_is_true_or_false():
     with pytest.raises(SetupError, match="true or false"):
         Uniform(unbiased="false")
+
+
+def test_more_clients_than_their_distances_fit_are_refused_at_start_up():
+    with pytest.raises(SetupError, match=r"up to 12,000 clients.*clustered_size"):
+        draw(ClusteredBySimilarity(), [2] * 12_001, 10, rounds=0)
+
+
+def test_condensed_distances_are_those_of_the_square_matrix():
+    square, pairs = np.zeros((7, 7)), condensed.zeros(7)
+    for client in (3, 0, 6):
+        row = np.random.default_rng(client).random(7) * (np.arange(7) != client)
+        for matrix in (square, pairs):
+            condensed.put_row(matrix, client, row)
+    assert np.array_equal(squareform(pairs), square)
+    some = [0, 2, 3, 6]
+    assert np.array_equal(squareform(condensed.among(pairs, some)), square[np.ix_(some, some)])
+    assert condensed.among(pairs, list(range(7))) is pairs
