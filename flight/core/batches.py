@@ -7,38 +7,81 @@ import torch
 from lightning.pytorch.core.hooks import DataHooks
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from flight.core import seeding
 from flight.core.contracts import Fingerprinted, GivesTensors, MovesToDevice, ServesBatches, offers
 from flight.core.describe import content_hash
+from flight.core.readers import gives_items, reader, reads_as, speaks_for
+from flight.errors import SetupError
 
 Fetch = Callable[[Tensor], Any]
 _GATHERED = 64  # rows
 _SAMPLED = 32  # items of an opaque data set that enter its fingerprint
+_REREAD = 1024  # items that enter the fingerprint of a subclass or wrapper, beside the one that it inherits
 
 
 def fetcher(data: Any) -> Fetch:
     """A function from a vector of indices to a batch. A data set may supply it as its `get_batch` method."""
-    if offers(data, ServesBatches):
-        return data.get_batch
     if type(data) is TensorDataset:
         return lambda rows: [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
-    if type(data) is Subset:
+    if reads_as(data, Subset):
         whole: Any = data.dataset
         inner, kept = fetcher(whole), torch.as_tensor(data.indices, dtype=torch.long) % len(whole)
         return lambda rows: inner(kept[rows.cpu()])
-    if callable(getattr(data, "__getitems__", None)) and not isinstance(data, Subset):
-        return lambda rows: default_collate(data.__getitems__(rows.tolist()))
-    return lambda rows: default_collate([data[row] for row in rows.tolist()])
+    method = reader(data)
+    if method == "get_batch":
+        return data.get_batch
+    # Where items stand in for an inherited `get_batch`, they are put together as it would have.
+    collate = getattr(data, "collate", default_collate) if offers(data, ServesBatches) else default_collate
+    if method == "__getitems__" and not (isinstance(data, Subset) and speaks_for(data, "__getitem__")):
+        return lambda rows: collate(data.__getitems__(rows.tolist()))
+    return lambda rows: collate([data[row] for row in rows.tolist()])
+
+
+def check_wrapped(name: str, data: Any) -> None:
+    """Refuse a wrapper that reads single items of a data set whose batches are something else."""
+    waiting, met = [(data, False)], set()
+    while waiting:
+        part, by_item = waiting.pop()
+        if type(part) is TensorDataset or id(part) in met:
+            continue
+        met.add(id(part))
+        if reader(part) != "get_batch":
+            by_item = by_item or not reads_as(part, Subset)
+            held = [v if isinstance(v, list | tuple) else [v] for v in getattr(part, "__dict__", {}).values()]
+            lists = (values for values in held if values and isinstance(values[0], Dataset))
+            waiting += [
+                (inner, by_item) for values in lists for inner in values if isinstance(inner, Dataset)
+            ]
+        elif by_item and not speaks_for(part, "__getitem__") and _batches_differ(part):
+            raise SetupError(
+                f"{name} is a {type(data).__name__}, which reads single items of a {type(part).__name__} and so "
+                f"passes by its get_batch. Give {type(part).__name__} a __getitem__ that does the same, or give "
+                "the wrapper a get_batch."
+            )
+
+
+def _batches_differ(data: Any) -> bool:
+    if not gives_items(type(data)) or not len(data):  # no item can have been read
+        return False
+    rows, collate = spaced(data, _SAMPLED), getattr(data, "collate", default_collate)
+    with seeding.seeded(0):
+        batch = data.get_batch(rows)
+    with seeding.seeded(0):
+        return content_hash([batch]) != content_hash([collate([data[row] for row in rows.tolist()])])
+
+
+def spaced(data: Any, most: int) -> Tensor:
+    """Up to `most` rows, evenly spread from the first to the last."""
+    return torch.linspace(0, len(data) - 1, min(len(data), most), dtype=torch.float64).long()
 
 
 def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, int]]:
     """(batch, its size) over `rows`. Tiny batches of tensors are gathered several at a time, then sliced."""
     fetch = fetcher(data)
-    if 2 * batch_size > _GATHERED or not (
-        type(data) is TensorDataset or (offers(data, GivesTensors) and data.gives_tensors)
-    ):
+    declared = offers(data, GivesTensors) and speaks_for(data, "gives_tensors") and data.gives_tensors
+    if 2 * batch_size > _GATHERED or not (type(data) is TensorDataset or declared):
         yield from ((fetch(part), part.shape[0]) for part in rows.split(batch_size))
         return
     for part in rows.split(_GATHERED // batch_size * batch_size):
@@ -50,9 +93,9 @@ def batches_of(data: Any, rows: Tensor, batch_size: int) -> Iterator[tuple[Any, 
 
 def place(data: Any, device: torch.device) -> Any:
     """The data set on the device, if it knows how to get there."""
-    if device.type != "cpu" and offers(data, ServesBatches) and offers(data, MovesToDevice):
-        return data.to(device)
-    return data
+    if device.type == "cpu" or not (offers(data, MovesToDevice) and speaks_for(data, "to")):
+        return data
+    return data.to(device) if reader(data) == "get_batch" else data
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -87,6 +130,16 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Tensor | None]:
 
 def fingerprint(data: Any) -> str:
     """A hash of a data set: of everything where it lies in tensors, else of its length and some items."""
+    inherited = inherited_fingerprint(data)
+    if not offers(data, Fingerprinted) or speaks_for(data, "fingerprint") or not len(data):
+        return inherited
+    with seeding.seeded(0):
+        served = [content_hash([fetcher(data)(rows)]) for rows in spaced(data, _REREAD).split(_SAMPLED)]
+    return content_hash(inherited, len(data), *served)
+
+
+def inherited_fingerprint(data: Any) -> str:
+    """The fingerprint without what a subclass or wrapper changes, which is what version 0.1.0 stored."""
     if offers(data, Fingerprinted):
         return str(data.fingerprint())
     if type(data) is TensorDataset:
@@ -98,6 +151,5 @@ def fingerprint(data: Any) -> str:
         return content_hash(*(batch for batch, _ in in_order(data, 4096, seeding.CPU)))
     if not len(data):
         return content_hash()
-    rows = torch.linspace(0, len(data) - 1, min(len(data), _SAMPLED), dtype=torch.float64).long()
     with seeding.seeded(0):  # its transforms may be random
-        return content_hash(len(data), getattr(data, "indices", None), fetcher(data)(rows))
+        return content_hash(len(data), getattr(data, "indices", None), fetcher(data)(spaced(data, _SAMPLED)))

@@ -1,5 +1,6 @@
 """Sets of images that share their pixels and serve whole batches."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Sequence
@@ -8,9 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from flight.core.batches import fetcher
+from flight.core.readers import reads_as, speaks_for
 from flight.data.pixels import BLOCK_BYTES, Pixels
 from flight.errors import SetupError
 
@@ -26,6 +30,9 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     `pixels` is uint8, (images, channels, height, width). `rows` chooses among them, and `labels` has
     one entry for each chosen image. A memory-mapped set is pickled by its path.
+
+    A subclass may override `__getitem__`, `get_batch` or both. Its subsets then read through it. `labels`,
+    `statistics` and `fingerprint` go on describing what is stored.
     """
 
     gives_tensors = True  # so a long `get_batch` can be cut into shorter ones
@@ -46,12 +53,14 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
             )
         self._pixels = pixels
         self._rows = torch.arange(len(stored)) if rows is None else _integers(rows, "Rows")
-        self.labels = (
-            torch.full_like(self._rows, UNLABELLED) if labels is None else _integers(labels, "Labels")
-        )
-        if len(self.labels) != len(self._rows):
-            raise SetupError(f"{len(self.labels)} labels for {len(self._rows)} images: give one for each.")
-        self._placed = (stored, self._rows, self.labels)
+        self._hold(self._rows, torch.full_like(self._rows, UNLABELLED) if labels is None else labels)
+
+    def _hold(self, rows: Tensor, labels: Integers) -> None:
+        checked = _integers(labels, "Labels")
+        if len(checked) != len(rows):
+            raise SetupError(f"{len(checked)} labels for {len(rows)} images: give one for each.")
+        self._rows, self._stored_labels = rows, checked
+        self._placed = (self._pixels.tensor, rows, checked)
 
     def __len__(self) -> int:
         return self._rows.shape[0]
@@ -59,8 +68,12 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self._pixels.tensor[int(self._rows[index])] / _WHITE, int(self.labels[index])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ImageSet, (self._pixels, self.labels, self._rows)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_placed"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._placed = (self._pixels.tensor, self._rows, self._stored_labels)
 
     def __repr__(self) -> str:
         return f"ImageSet({len(self)} images of {'x'.join(map(str, self.shape))})"
@@ -70,6 +83,14 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         """Channels, height and width of one image."""
         _, channels, height, width = self._pixels.tensor.shape
         return channels, height, width
+
+    @property
+    def labels(self) -> Tensor:
+        return self._stored_labels
+
+    @labels.setter
+    def labels(self, labels: Integers) -> None:
+        self._hold(self._rows, labels)
 
     @property
     def rows(self) -> Tensor:
@@ -97,7 +118,10 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
     def subset(self, indices: Integers) -> "ImageSet":
         """The images at `indices`, in that order, without a copy of their pixels."""
         chosen = _integers(indices, "Indices")
-        part = ImageSet(self._pixels, self.labels[chosen], self._rows[chosen])
+        if not reads_as(self, ImageSet):
+            return _Part(self, chosen)
+        part = copy.copy(self)
+        part._hold(self._rows[chosen], self.labels[chosen])
         return part.to(self.device)
 
     def shares_pixels(self, other: "ImageSet") -> bool:
@@ -111,7 +135,9 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     def relabelled(self, labels: Integers) -> "ImageSet":
         """The same images with other labels, without a copy of their pixels."""
-        return ImageSet(self._pixels, labels, self._rows).to(self.device)
+        other = copy.copy(self)
+        other.labels = labels
+        return other.to(self.device)
 
     def to(self, device: torch.device | str) -> "ImageSet":
         """This set with its pixels on `device`, or on the CPU if they would crowd it.
@@ -121,7 +147,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         pixels = self._pixels.on(torch.device(device))
         if pixels is self._placed[0]:
             return self
-        moved = ImageSet(self._pixels, self.labels, self._rows)
+        moved = copy.copy(self)
         rows, labels = (
             values.to(pixels.device, non_blocking=pixels.is_cuda) for values in (self._rows, self.labels)
         )
@@ -152,6 +178,29 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         sums, squares = ((counts * torch.arange(256) ** power).sum(dim=1).tolist() for power in (1, 2))
         spreads = [math.sqrt(total * square - one**2) for one, square in zip(sums, squares, strict=True)]
         return [one / total / 255 for one in sums], [spread / total / 255 for spread in spreads]
+
+
+class _Part(ImageSet):
+    """Some images of a subclass, which is asked by its own indices, as it may hold more for each image."""
+
+    def __init__(self, whole: ImageSet, chosen: Tensor) -> None:
+        super().__init__(whole._pixels, whole.labels[chosen], whole.rows[chosen])
+        self._whole, self._chosen = whole, chosen % max(len(whole), 1)
+
+    def __getitem__(self, index: int) -> Any:
+        if speaks_for(self._whole, "__getitem__"):
+            return self._whole[int(self._chosen[index])]
+        return apply_to_collection(self.get_batch(torch.tensor([index])), Tensor, lambda batch: batch[0])
+
+    def get_batch(self, indices: Tensor) -> Any:
+        return fetcher(self._whole)(self._chosen[indices.cpu()])
+
+    def relabelled(self, labels: Integers) -> ImageSet:
+        given, every = super().relabelled(labels).labels, self._whole.labels.clone()
+        every[self._chosen] = given
+        if not torch.equal(every[self._chosen], given):
+            raise SetupError("An image that is in this subset twice is given two labels. Give it one.")
+        return _Part(self._whole.relabelled(every), self._chosen)
 
 
 @dataclass(frozen=True)

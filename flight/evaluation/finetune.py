@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from flight.core import seeding
-from flight.core.batches import in_order, to_device
+from flight.core.batches import fetcher, in_order, place, to_device
 from flight.data import ImageSet
 from flight.errors import RunError, SetupError, check_choice, check_count, check_positive
 from flight.evaluation.features import BATCH
@@ -40,7 +40,7 @@ def finetune(
     if len(labelled) < 2 or not labelled.labelled:
         raise SetupError("Fine-tuning needs two images or more, each with a label. Raise fraction.")
     width, classes = width_of(backbone), int(labelled.labels.max()) + 1
-    labelled = labelled.to(device)
+    fetch = fetcher(place(labelled, device))
     with seeding.seeded(seeding.derive(seed, "finetune"), device), torch.enable_grad():
         top = nn.Linear(width, classes) if head == "linear" else mlp_head(width, PUBLISHED_HEADS[0], classes)
         model = nn.Sequential(deepcopy(backbone), top).to(device).train()
@@ -50,7 +50,7 @@ def finetune(
         for _ in range(epochs):
             for rows in torch.randperm(len(labelled)).split(batch_size):
                 if len(rows) > 1:  # BatchNorm cannot train on one image
-                    images, labels = to_device(labelled.get_batch(rows), device)
+                    images, labels = to_device(fetch(rows), device)
                     optimizer.zero_grad()
                     F.cross_entropy(model(images), labels).backward()
                     optimizer.step()
