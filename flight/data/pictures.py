@@ -9,6 +9,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from flight.core.batches import fetcher
 from flight.core.seeding import derive, rng, seeded
 from flight.data.augment.views import Augment
 from flight.data.checks import printable
@@ -66,7 +67,7 @@ def pairs_figure(images: ImageSet, augment: Augment, seed: int, count: int = 10)
     if not len(images):
         raise SetupError("There are no images to show.")
     chosen = rng(seed, "pairs picture").choice(len(images), min(count, len(images)), replace=False)
-    originals = images.get_batch(torch.from_numpy(chosen))[0].cpu()
+    originals = fetcher(images)(torch.from_numpy(chosen))[0].cpu()
     with seeded(derive(seed, "pairs picture")):
         rows = {"image": originals, "view 1": augment(originals), "view 2": augment(originals)}
     figure = Figure(figsize=(0.4 + 1.1 * len(chosen), 3.4), dpi=150, layout="constrained")

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
+from flight.core.batches import check_wrapped
 from flight.core.contracts import ServesBatches, offers, traits
 from flight.core.sharing import shared_names, statistics_names
 from flight.core.weights import named_tensors
@@ -102,6 +103,7 @@ def check_dataset(name: str, data: Any) -> Any:
         raise SetupError(
             f"{name} is a {type(data).__name__}: give a data set with a length and indices. flight does the batching."
         )
+    check_wrapped(name, data)
     return data
 
 
