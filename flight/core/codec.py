@@ -75,7 +75,8 @@ def pieces(tree: Any) -> list[Any]:
         if isinstance(value, Tensor):
             return {"tensor": keep(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"array": keep(torch.from_numpy(value.copy()))}
+            usable = value.flags.carray and min(value.strides, default=0) >= 0  # by torch, without a copy
+            return {"array": keep(torch.from_numpy(value if usable else value.copy()))}
         if isinstance(value, Weights):
             return {"weights": [value.layout.shapes, keep(value.flat), pack(value.buffers, path)]}
         if isinstance(value, Mapping):
