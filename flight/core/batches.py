@@ -131,11 +131,16 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Tensor | None]:
 def fingerprint(data: Any) -> str:
     """A hash of a data set: of everything where it lies in tensors, else of its length and some items."""
     inherited = inherited_fingerprint(data)
-    if not offers(data, Fingerprinted) or speaks_for(data, "fingerprint") or not len(data):
+    if not outgrew_fingerprint(data):
         return inherited
     with seeding.seeded(0):
         served = [content_hash([fetcher(data)(rows)]) for rows in spaced(data, _REREAD).split(_SAMPLED)]
     return content_hash(inherited, len(data), *served)
+
+
+def outgrew_fingerprint(data: Any) -> bool:
+    """Whether its method `fingerprint` knows nothing of what it serves."""
+    return bool(len(data)) and offers(data, Fingerprinted) and not speaks_for(data, "fingerprint")
 
 
 def inherited_fingerprint(data: Any) -> str:

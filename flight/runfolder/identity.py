@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning import LightningModule
 
-from flight.core.batches import fingerprint
+from flight.core.batches import fingerprint, inherited_fingerprint, outgrew_fingerprint
 from flight.core.describe import content_hash, describe, stored_name
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
@@ -16,6 +16,7 @@ from flight.runfolder.settings import differences, essential
 # The data's fingerprint stands in for where they lie, and the checkpoint holds the schedule's length.
 _NOT_COMPARED = ("rounds", "local.schedule_rounds", "data.root", "data.labelled_root")
 _SCORED = "scored on "
+_SERVED = ", as a subclass or wrapper serves them"  # runs of version 0.1.0 lack these keys
 _BASE_ATTRIBUTES = frozenset(vars(LightningModule()))
 
 
@@ -67,13 +68,17 @@ def identity(
 ) -> dict[str, Any]:
     """Flat settings, with fingerprints of the clients' data and of each kind of evaluation data."""
     sets = {"clients' data": data, **{_SCORED + name: parts for name, parts in scored.items()}}
-    prints = {name: content_hash(*map(fingerprint, parts)) for name, parts in sets.items()}
+    prints = {name: content_hash(*map(inherited_fingerprint, parts)) for name, parts in sets.items()}
+    for name, parts in sets.items():
+        prints[name + _SERVED] = content_hash(
+            [outgrew_fingerprint(part) and fingerprint(part) for part in parts]
+        )
     return describe({**essential(config, without=_NOT_COMPARED), **prints})
 
 
 def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
     """Evaluation data may be added or left out, but not exchanged."""
-    optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED)}
+    optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED) or key.endswith(_SERVED)}
     old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
     if lines := differences(old, _without_new_defaults(old, new, {})):
         listed = "".join(f"\n  {line}" for line in lines)

@@ -8,6 +8,8 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, defa
 from flight import SetupError
 from flight.core.batches import batches_of, check_wrapped, fetcher, fingerprint, inherited_fingerprint, place
 from flight.data import ImageSet
+from flight.models import Backbone, Supervised
+from tests.tiny import federation
 
 PIXELS = torch.randint(256, (12, 1, 2, 2), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 LABELS, ROWS = torch.arange(12), torch.arange(12)
@@ -141,3 +143,17 @@ def test_what_cannot_be_read_without_passing_something_by_is_refused():
     for wrapper in (ConcatDataset([plain(), ByBatch(PIXELS, LABELS)]), Forwarding(ByBatch(PIXELS, LABELS))):
         with pytest.raises(SetupError, match="single items of a ByBatch"):
             check_wrapped("data", Subset(wrapper, [0]))
+
+
+def test_a_run_is_not_continued_on_what_a_subclass_makes_of_its_data(tmp_path):
+    class Dark(ImageSet):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] / 2, 0
+
+    def fit(kind, rounds):
+        model = Supervised(Backbone("mlp", channels=1, size=2, widths=[3]), 12)
+        return federation(model, [12], lambda *_: kind(PIXELS, LABELS), output=tmp_path).fit(rounds)
+
+    fit(ImageSet, 0)
+    with pytest.raises(SetupError, match="subclass or wrapper"):
+        fit(Dark, 1)
