@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from flight.core.logits import decisive
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
 from flight.models.base import Augmentation, ImageModel, MakeOptimizer
 from flight.models.heads import head_sizes, mlp_head, width_of
@@ -148,9 +149,8 @@ class MultiTask(ImageModel):
             if not len(rows):  # as a client without such data is left out of the mean
                 continue
             chosen = logits[rows][:, allowed]
-            scores.append(
-                [100 * (chosen.argmax(1) == targets).double().mean(), F.cross_entropy(chosen, targets)]
-            )
+            right = (chosen.argmax(1) == targets).double().mean() if decisive(chosen) else torch.nan
+            scores.append([100 * right, F.cross_entropy(chosen, targets)])
         top1, loss = torch.tensor(scores, dtype=torch.float64).mean(dim=0).tolist()
         self.log("top1", top1)
         self.log("loss", loss)

@@ -155,6 +155,7 @@ class QuestionAnswerer(TextModel):
         pieces = zip(batch["ids"].split(size), batch["segments"].split(size), strict=True)
         logits = torch.cat([self(*piece) for piece in pieces]).cpu().split(batch["windows"])
         for example, spans in enumerate(batch["spans"].cpu().split(batch["windows"])):
+            self._note_logits(logits[example].transpose(1, 2))
             start, end = best_span(logits[example], spans, self.answer_tokens)
             self.tested.append((batch["contexts"][example][start:end], batch["answers"][example]))
 
@@ -163,4 +164,4 @@ class QuestionAnswerer(TextModel):
         predictions = [{"id": key, "prediction_text": text} for key, text, _ in numbered]
         truths: list[dict[str, Any]] = [{"id": key, "answers": {"text": [text]}} for key, _, text in numbered]
         for name, score in squad(predictions, truths).items():
-            self.log(name, score)
+            self._log_score(name, score)

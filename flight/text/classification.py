@@ -54,8 +54,9 @@ class TextClassifier(TextModel):
         return F.cross_entropy(self(batch["ids"]), batch["labels"])
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.tested += zip(self(batch["ids"]).argmax(dim=1).tolist(), batch["labels"].tolist(), strict=True)
+        logits = self._note_logits(self(batch["ids"]))
+        self.tested += zip(logits.argmax(dim=1).tolist(), batch["labels"].tolist(), strict=True)
 
     def on_test_epoch_end(self) -> None:
         predictions, labels = torch.tensor(self.tested).T
-        self.log("top1", 100 * multiclass_accuracy(predictions, labels, self.classes, average="micro"))
+        self._log_score("top1", 100 * multiclass_accuracy(predictions, labels, self.classes, average="micro"))

@@ -118,14 +118,15 @@ class TextGenerator(TextModel):
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         references = map(self.vocabulary.words, batch["references"])
-        self.tested += zip(self.generate(batch["ids"]), references, strict=True)
+        with self.seq2seq.decoder.cls.register_forward_hook(lambda _, __, logits: self._note_logits(logits)):
+            self.tested += zip(self.generate(batch["ids"]), references, strict=True)
 
     def on_test_epoch_end(self) -> None:
         predictions, references = [text for text, _ in self.tested], [[text] for _, text in self.tested]
         scores = rouge_score(predictions, references, normalizer=_without_punctuation, rouge_keys=ROUGES)
         for name in ROUGES:
-            self.log(name, 100 * scores[f"{name}_fmeasure"])
-        self.log("bleu", 100 * bleu_score(predictions, references))
+            self._log_score(name, 100 * scores[f"{name}_fmeasure"])
+        self._log_score("bleu", 100 * bleu_score(predictions, references))
 
 
 def _without_punctuation(text: str) -> str:

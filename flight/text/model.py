@@ -7,6 +7,7 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.nn import functional as F
 
+from flight.core.logits import decisive
 from flight.errors import check_choice, check_count
 from flight.models.base import MakeOptimizer
 from flight.models.multitask import contrast_head
@@ -29,6 +30,7 @@ class TextModel(LightningModule):
 
     objectives = ("mlm", "denoising")
     shared_modules = ("seq2seq.encoder",)
+    _finite = True
     assign_modules = ("pooler", "seq2seq.decoder", "mlm_head")
 
     def __init__(
@@ -119,6 +121,16 @@ class TextModel(LightningModule):
 
     def on_test_epoch_start(self) -> None:
         self.tested: list[tuple[Any, Any]] = []  # (prediction, truth) for each example
+        self._finite = True
+
+    def _note_logits(self, logits: Tensor) -> Tensor:
+        """Logits (..., choices) that a prediction is about to be made from."""
+        self._finite = self._finite and decisive(logits)
+        return logits
+
+    def _log_score(self, name: str, value: Tensor) -> None:
+        """A model whose outputs were not finite has no score."""
+        self.log(name, value if self._finite else torch.nan)
 
 
 def _texts(batch: Batch) -> list[tuple[Tensor, Tensor]]:

@@ -234,3 +234,20 @@ def test_a_text_run_resumes_exactly_in_either_stage(bert, read, tmp_path, monkey
         resumed = run(bert, read, rounds, output=tmp_path / "run")
     whole_run = run(bert, read, 4)
     assert not any(differing(whole_run, resumed, client) for client in range(3))
+
+
+@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize("task", ["classification", "question_answering", "generation"])
+def test_a_head_whose_logits_are_not_finite_has_no_score(bert, read, task, broken):
+    rows = read(made_up(task, 3))
+    model, data = {
+        "classification": lambda: (TextClassifier(bert, 4), LabelledSet(rows, bert)),
+        "question_answering": lambda: (QuestionAnswerer(bert), AnswerSet(rows, bert, training=False)),
+        "generation": lambda: (TextGenerator(bert, beams=2, max_new_tokens=3), PairSet(rows, bert)),
+    }[task]()
+    if broken:
+        next(model.seq2seq.encoder.parameters()).data.fill_(math.nan)
+    model.eval().on_test_epoch_start()
+    with torch.no_grad():
+        model.test_step(whole(data), 0)
+    assert {math.isnan(value) for value in scores(model, model.tested).values()} == {broken}
