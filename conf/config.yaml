@@ -54,7 +54,7 @@ early_stopping:
   patience: null  # evaluations without improvement; null never stops
   monitor: val/top1  # needs partition.holdout
   min_delta: 0.0
-  mode: null  # max or min; null minimises a loss
+  mode: null  # max or min; null follows the metric's name
 save:
   every: 10  # rounds between saved encoders; null saves none
   predictor: false

@@ -9,6 +9,7 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 PARTITION = "partition.json"
+SEEN = "seen.json"
 EVALUATIONS = "evaluations.json"
 MODEL = "model.safetensors"
 CLIENT_MODELS = "clients"
@@ -20,7 +21,16 @@ WANDB = "wandb"
 WANDB_LINK = f"{WANDB}/link.json"
 LOCK = ".lock"
 EVALUATIONS_LOCK = ".evaluations.lock"
-PROTECTED = (MODEL, CLIENT_MODELS, ENCODERS, CHECKPOINTS, SUMMARY, PARTITION, EVALUATIONS)  # from an export
+PROTECTED = (
+    MODEL,
+    CLIENT_MODELS,
+    ENCODERS,
+    CHECKPOINTS,
+    SUMMARY,
+    PARTITION,
+    SEEN,
+    EVALUATIONS,
+)  # from an export
 
 
 def weights_folder(folder: Path, round: int | None) -> Path:
