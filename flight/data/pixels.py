@@ -16,6 +16,12 @@ from flight.errors import SetupError
 DEVICE_SHARE = 0.2
 UNMEASURED_DEVICE_BYTES = 2**29
 BLOCK_BYTES = 2**22
+UNKNOWN = 0  # in place of a key
+
+
+def key_of(content: Any) -> int:
+    """The first 64 bits of the SHA-256 of some bytes. Runs store such keys, so this never changes."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
 
 
 class Pixels:
@@ -25,6 +31,7 @@ class Pixels:
         self.tensor = tensor
         self.path = path
         self._digest = digest
+        self._keys: np.ndarray | None = None
         self._copies: dict[torch.device, Tensor] = {}
 
     @classmethod
@@ -47,6 +54,19 @@ class Pixels:
         if self._digest is None:
             self._digest = hashlib.sha256(self.tensor.numpy().reshape(-1).data).hexdigest()
         return self._digest
+
+    def keys(self, rows: np.ndarray) -> np.ndarray:
+        """The `key_of` each of these images, which is read only once."""
+        if self._keys is None:
+            self._keys = np.full(len(self.tensor), UNKNOWN, np.uint64)
+        images = self.tensor.numpy()
+        for row in rows[self._keys[rows] == UNKNOWN].tolist():
+            self._keys[row] = key_of(np.ascontiguousarray(images[row]))
+        return self._keys[rows]
+
+    def know_keys(self, hashes: np.ndarray) -> None:
+        """Take every image's key, in hexadecimal, from whoever decoded them."""
+        self._keys = np.array([int(text, 16) for text in hashes.tolist()], np.uint64)
 
     def on(self, device: torch.device) -> Tensor:
         """The pixels on `device` if they fit there comfortably, else where they are."""

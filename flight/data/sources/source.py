@@ -24,6 +24,10 @@ class Source:
     report: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.hashes is not None:
+            self.images._pixels.know_keys(self.hashes)
+
     def fingerprint(self) -> str:
         """A hash of what training can see. File names and formats play no part."""
         described = json.dumps([self.images.fingerprint(), self.classes, self.sites])

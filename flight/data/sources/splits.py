@@ -6,13 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from flight.core.seeding import rng
 from flight.data.checks import listed, printable
-from flight.data.images import ImageData
+from flight.data.images import ImageData, ImageSet
+from flight.data.overlap import content_keys, copied
 from flight.data.partitions.subsets import held_out, limited
 from flight.data.sources.source import Source
 from flight.errors import SetupError
+
+_DUPLICATES = "test images have duplicates among the training images, which flatters scores"
 
 
 def split_source(
@@ -103,6 +107,49 @@ def with_labelled_set(
     )
 
 
+def drew_holdout(data: ImageData) -> bool:
+    """Whether the test images were drawn by the seed, for want of a test split."""
+    return "holdout" in data.record.get("labelled", data.record)
+
+
+def with_unseen_holdout(data: ImageData, seen: np.ndarray, seed: int) -> ImageData:
+    """Exchange the held-out images that a model has seen for unseen ones of their class, as far as there are any.
+
+    `seen` has an entry for each image of `knn_bank`, then for each of `knn_queries`. Only those two are changed.
+    """
+    bank, queries = data.knn_bank, data.knn_queries
+    assert bank is not None
+    assert queries is not None
+    every = ImageSet(
+        bank._pixels, torch.cat([bank.labels, queries.labels]), torch.cat([bank.rows, queries.rows])
+    )
+    labels, drawn = every.labels.numpy(), np.arange(len(every)) >= len(bank)
+    tested, generator = drawn & ~seen, rng(seed, "unseen holdout")
+    for label, count in sorted(Counter(labels[drawn & seen].tolist()).items()):
+        tested[generator.permutation(np.flatnonzero(~drawn & ~seen & (labels == label)))[:count]] = True
+    if not tested.any():
+        raise SetupError(
+            f"The run trained on all {len(every)} labelled images, so none is left to test on. "
+            "Name a data set with images that it has not seen."
+        )
+    bank, queries = every.subset(np.flatnonzero(~tested)), every.subset(np.flatnonzero(tested))
+    outdated = ("Images: ", "Classes: ")  # they count by the first draw
+    report = [
+        line for line in data.report if _DUPLICATES not in line and not line.lstrip().startswith(outdated)
+    ]
+    report.append(
+        f"Warning: the run trained on {int((drawn & seen).sum())} of the {int(drawn.sum())} images that were drawn "
+        f"for testing. It is tested on {len(queries)} that it has not seen instead."
+    )
+    if lost := sorted(set(labels[drawn].tolist()) - set(labels[tested].tolist())):
+        report.append(
+            f"Warning: classes with no unseen test image: {listed(data.classes[at] for at in lost)}"
+        )
+    if count := int(copied(content_keys([queries]), content_keys([bank])).sum()):
+        report.append(f"Warning: {count} {_DUPLICATES}.")
+    return replace(data, test=None, knn_bank=bank, knn_queries=queries, report=report)
+
+
 def _files(source: Source, rows: np.ndarray) -> list[str]:
     return [source.files[row] for row in rows] if source.files else []
 
@@ -122,10 +169,7 @@ def _note_duplicates(
     tested = zip(other.hashes[test].tolist(), _files(other, test), strict=True)
     record["duplicates"] = [{"train": trained[key], "test": file} for key, file in tested if key in trained]
     if pairs := [f"{pair['test']} = {pair['train']}" for pair in record["duplicates"]]:
-        report.append(
-            f"Warning: {len(pairs)} test images have duplicates among the training images, which flatters "
-            f"scores: {listed(pairs, 3)}"
-        )
+        report.append(f"Warning: {len(pairs)} {_DUPLICATES}: {listed(pairs, 3)}")
 
 
 def _note_classes(
