@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from flight.analysis.experiments import Experiment
 from flight.analysis.labels import Labels, order
+from flight.analysis.measures import NOT_TRAINED
 from flight.errors import SetupError, check_choice
 from flight.runfolder.record import Record, number
 
@@ -104,7 +105,9 @@ def _draw(axes: Axes, runs: Sequence[Record], key: str, x: str, index: int) -> L
 
 def _count(experiment: Experiment) -> str:
     finished, started = len(experiment.finished), len(experiment.runs)
-    return str(finished) if finished == started else f"{finished} of {started}"
+    count = str(finished) if finished == started else f"{finished} of {started}"
+    idle = sum(not run.trained for run in experiment.finished)
+    return f"{count}, {idle} {NOT_TRAINED}" if idle else count
 
 
 def _distinct(labels: Labels, settings: Sequence[dict[str, Any]]) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,10 +68,25 @@ def _experiment(records: Sequence[Record], source: str | None) -> Experiment:
             experiment.notes.append(f"seed {seed} is left out. {kept.location} {state} {when}{why}.")
         elif kept.detail:
             experiment.notes.append(f"seed {seed} stopped at round {kept.round}: {kept.detail.rstrip('.')}.")
+        if kept.finished:
+            experiment.notes += [f"seed {seed} {flaw}." for flaw in _flaws(kept)]
     _check_monitors(experiment.finished)
     if len(versions := {run.version for run in experiment.finished if run.version}) > 1:
         experiment.notes.append(f"its seeds come from flight versions {', '.join(sorted(versions))}.")
     return experiment
+
+
+def _flaws(run: Record) -> Iterator[str]:
+    """What makes a finished run's scores less than they seem."""
+    if not run.trained:
+        yield f"did not train: no round of {run.location} changed a weight, so its score is the untrained model's"
+    elif run.idle_rounds:
+        yield f"changed no weight in {run.idle_rounds} of its {run.round} rounds"
+    for prefix, count in run.trained_on.items():
+        yield f"has {prefix}/... scored on {count} examples that it also learnt from"
+    for name, evaluation in run.evaluations.items():
+        if evaluation.doubt:
+            yield f"has an evaluation {name} that {evaluation.doubt}"
 
 
 def _absorb(kept: Record, other: Record, notes: list[str]) -> Record:

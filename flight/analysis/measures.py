@@ -8,11 +8,11 @@ from typing import Any
 
 from flight.analysis.experiments import identity
 from flight.analysis.labels import text
-from flight.metrics import direction
 from flight.runfolder.record import Record, number
 
 NO_SCORE = "without a score"
 NOT_REACHED = "never reached it"
+NOT_TRAINED = "did not train"
 
 Reading = float | str  # the number, or why there is none
 
@@ -21,16 +21,16 @@ Reading = float | str  # the number, or why there is none
 class Measure:
     title: str
     read: Callable[[Record], Reading]
-    direction: int
+    key: str | None  # the metric whose direction it has; None for a cost
 
 
 def final(key: str, title: str) -> Measure:
     # Never an earlier round's score: a run that diverged at its end must show as a gap.
-    return _of_history(key, title, lambda run: _score(run.last.get(key)))
+    return Measure(title, lambda run: _score(run.last.get(key)), key)
 
 
 def at_round(key: str, title: str, round: int) -> Measure:
-    return _of_history(key, f"{title} at round {round}", lambda run: _score(run.rows.get(round, {}).get(key)))
+    return Measure(f"{title} at round {round}", lambda run: _score(run.rows.get(round, {}).get(key)), key)
 
 
 def window(run: Record, key: str, last: int) -> list[int]:
@@ -46,22 +46,21 @@ def mean_of_last(key: str, title: str, last: int) -> Measure:
         values = [number(run.rows[index][key]) for index in window(run, key, last)]
         return _score(fmean(values)) if values else NO_SCORE
 
-    return _of_history(key, f"{title}, last {last} rounds", read)
+    return Measure(f"{title}, last {last} rounds", read, key)
 
 
-def at_best(key: str, title: str, guide: str) -> Measure:
+def at_best(key: str, title: str, guide: str, sign: int) -> Measure:
     """The score in the earliest round in which `guide` was at its best."""
 
     def read(run: Record) -> Reading:
         rows = [row for row in run.rows.values() if not math.isnan(number(row.get(guide)))]
-        return _score(max(rows, key=lambda row: direction(guide) * row[guide]).get(key)) if rows else NO_SCORE
+        return _score(max(rows, key=lambda row: sign * row[guide]).get(key)) if rows else NO_SCORE
 
-    return _of_history(key, f"{title} at best {guide}", read)
+    return Measure(f"{title} at best {guide}", read, key)
 
 
-def costs(key: str, title: str, target: float) -> list[Measure]:
+def costs(key: str, title: str, target: float, sign: int) -> list[Measure]:
     """The rounds and the traffic until `key` is first seen at `target` or better."""
-    sign = direction(key) or 1
 
     def until(cost: str, unit: float) -> Callable[[Record], Reading]:
         def read(run: Record) -> Reading:
@@ -75,8 +74,8 @@ def costs(key: str, title: str, target: float) -> list[Measure]:
 
     goal = f"{title} {'>=' if sign > 0 else '<='} {target:.12g}"
     return [
-        Measure(f"rounds to {goal}", until("round", 1), -1),
-        Measure(f"MB to {goal}", until("bytes/total", 1e6), -1),
+        Measure(f"rounds to {goal}", until("round", 1), None),
+        Measure(f"MB to {goal}", until("bytes/total", 1e6), None),
     ]
 
 
@@ -114,14 +113,10 @@ def evaluations(key: str, title: str, runs: Sequence[Record]) -> list[Measure]:
             lambda run: own.get(
                 run.location, "evaluated otherwise" if run.location in found else "not evaluated"
             ),
-            direction(key),
+            key,
         )
 
     return [measure(ways[way], scores[way]) for way in sorted(ways)] or [measure({}, {})]
-
-
-def _of_history(key: str, title: str, read: Callable[[Record], Reading]) -> Measure:
-    return Measure(title, read, direction(key))
 
 
 def _score(value: Any) -> Reading:

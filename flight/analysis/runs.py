@@ -8,6 +8,7 @@ import pandas as pd
 
 from flight.analysis import frames
 from flight.analysis import metrics as naming
+from flight.analysis.directions import Directions
 from flight.analysis.experiments import group
 from flight.analysis.labels import Labels, order
 from flight.analysis.selection import select
@@ -125,16 +126,18 @@ class Runs:
         round: int | None = None,
         best: str | None = None,
         target: float | None = None,
+        modes: Mapping[str, str] | None = None,
     ) -> Table:
         """Summarise each experiment over its finished seeds.
 
         A score is the last round's, or else the mean of the `last` rounds, that of one `round`, or that
         of the round with the `best` validation metric. `columns` names a setting to spread across the
         table. `target` adds the rounds and traffic that the first per-round metric took to reach it.
+        `modes` says "max" or "min" for a metric whose name does not tell whether more is better.
         """
-        labels = self._labels(columns)
-        chosen, notes = choose_measures(labels, metrics, last, round, best, target)
-        return tabulate(labels, chosen, columns, self.notes + notes)
+        labels, directions = self._labels(columns), Directions(self._experiments, modes)
+        chosen, notes = choose_measures(labels, metrics, last, round, best, target, directions)
+        return tabulate(labels, chosen, columns, self.notes + notes, directions)
 
     def plot(
         self, metrics: str | Sequence[str] | None = None, *, columns: str | None = None, x: str = "round"

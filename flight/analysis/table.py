@@ -1,6 +1,7 @@
 """A table of results over seeds, and the forms in which it is written."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from statistics import fmean, stdev
 
 import pandas as pd
 
-from flight.analysis import escaping
+from flight.analysis import directions, escaping
 from flight.analysis.measures import NOT_REACHED
 from flight.errors import check_count
 
@@ -18,6 +19,11 @@ from flight.errors import check_count
 class Cell:
     values: dict[int, float] = field(default_factory=dict)  # by seed
     gaps: dict[int, str] = field(default_factory=dict)  # why each of the other seeds has none
+    marks: dict[int, str] = field(default_factory=dict)  # what is wrong with a value that is counted
+
+    @property
+    def remarks(self) -> dict[int, str]:
+        return self.gaps | self.marks
 
     @property
     def mean(self) -> float:
@@ -35,6 +41,7 @@ class Column:
     metric: str
     pivot: str
     direction: int
+    key: str | None
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Table:
                 "mean": cell.mean if cell else math.nan,
                 "std": cell.std if cell else math.nan,
                 "n": len(cell.values) if cell else 0,
-                "gaps": "; ".join(f"seed {seed} {why}" for seed, why in cell.gaps.items())
+                "gaps": "; ".join(f"seed {seed} {why}" for seed, why in cell.remarks.items())
                 if cell
                 else "not run",
             }
@@ -136,6 +143,8 @@ class Table:
         minus: str = "-",
     ) -> list[list[str]]:
         check_count("digits", digits, least=0)
+        for key in dict.fromkeys(column.key for column in self._columns if bold and not column.direction):
+            warnings.warn(directions.unknown(str(key), "--bold"), stacklevel=3)
 
         def write(cell: Cell | None, index: int) -> str:
             if cell is None:
@@ -144,7 +153,7 @@ class Table:
             score = plus_minus.join(numbers).replace("-", minus) or dash
             if bold and self._is_best(cell, index, digits):
                 score = strong.format(score)
-            gaps = "".join(f", {count} {why}" for why, count in Counter(cell.gaps.values()).items())
+            gaps = "".join(f", {count} {why}" for why, count in Counter(cell.remarks.values()).items())
             return f"{score} (n={len(cell.values)}{gaps})"
 
         return [

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from flight.analysis import measures, metrics
+from flight.analysis.directions import Directions
 from flight.analysis.experiments import Experiment
 from flight.analysis.labels import Labels, order
-from flight.analysis.measures import Measure
+from flight.analysis.measures import NOT_TRAINED, Measure
 from flight.analysis.table import Cell, Column, Row, Table
 from flight.errors import SetupError, check_count
-from flight.metrics import direction
 from flight.runfolder.record import is_number
 
 
@@ -19,6 +19,7 @@ def choose_measures(
     round: int | None,
     best: str | None,
     target: float | None,
+    directions: Directions,
 ) -> tuple[list[Measure], list[str]]:
     """The measures that the options ask for, and what a reader should know about them."""
     runs = [run for experiment in labels.experiments for run in experiment.runs]
@@ -38,12 +39,12 @@ def choose_measures(
         elif round is not None:
             chosen.append(measures.at_round(key, title, round))
         elif best is not None:
-            chosen.append(measures.at_best(key, title, best))
+            chosen.append(measures.at_best(key, title, best, directions.needed(best, "--best")))
         else:
             chosen.append(measures.final(key, title))
     if target is not None:
         key = per_round[0]
-        chosen += measures.costs(key, labels.rename(key), target)
+        chosen += measures.costs(key, labels.rename(key), target, directions.needed(key, "--target"))
         if any(key not in row for run in runs if run.finished for row in run.rows.values() if row["round"]):
             notes.append(
                 f"Some rounds have no {key}, so the target may have been reached earlier than shown."
@@ -53,7 +54,14 @@ def choose_measures(
     return chosen, notes
 
 
-def tabulate(labels: Labels, chosen: Sequence[Measure], columns: str | None, notes: Sequence[str]) -> Table:
+def tabulate(
+    labels: Labels,
+    chosen: Sequence[Measure],
+    columns: str | None,
+    notes: Sequence[str],
+    directions: Directions,
+) -> Table:
+    signs = {each.key: -1 if each.key is None else directions.of(each.key) for each in chosen}
     splits = {each: labels.split(each, columns) for each in labels.experiments}
     rows = {labels.line(row): row for row, _ in sorted(splits.values(), key=lambda split: order(split[0]))}
     pivots = [labels.line(column) for _, column in sorted(splits.values(), key=lambda split: order(split[1]))]
@@ -61,7 +69,10 @@ def tabulate(labels: Labels, chosen: Sequence[Measure], columns: str | None, not
     found = list(notes)
     for experiment, (row, pivot) in splits.items():
         for measure in chosen:
-            place = labels.line(row), Column(measure.title, labels.line(pivot), measure.direction)
+            place = (
+                labels.line(row),
+                Column(measure.title, labels.line(pivot), signs[measure.key], measure.key),
+            )
             if place in cells:
                 raise SetupError(f"Two experiments would share the cell of {labels.of(experiment)}.")
             cells[place] = cell = _cell(experiment, measure)
@@ -72,7 +83,11 @@ def tabulate(labels: Labels, chosen: Sequence[Measure], columns: str | None, not
             ]
             if lacking:
                 found.append(f"{labels.of(experiment)}: {measure.title}: {', '.join(lacking)}.")
-    heads = [Column(each.title, pivot, each.direction) for each in chosen for pivot in dict.fromkeys(pivots)]
+    heads = [
+        Column(each.title, pivot, signs[each.key], each.key)
+        for each in chosen
+        for pivot in dict.fromkeys(pivots)
+    ]
     body = [
         Row(
             line or "all runs",
@@ -92,6 +107,8 @@ def _cell(experiment: Experiment, measure: Measure) -> Cell:
             cell.gaps[run.seed] = reading
         else:
             cell.values[run.seed] = reading
+            if not run.trained:
+                cell.marks[run.seed] = NOT_TRAINED
     return cell
 
 
@@ -116,7 +133,7 @@ def _check(
     if target is not None and not is_number(target):
         raise SetupError(f"target={target!r}: use a finite number.")
     if best is not None:
-        if not best.startswith("val/") or not direction(best):
+        if not best.startswith("val/"):
             raise SetupError(
                 f"best={best}: use a validation score such as val/top1. Test data picks no round."
             )

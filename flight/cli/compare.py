@@ -21,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--round", type=int, metavar="R", help="take the scores of round R")
     add("--best", metavar="KEY", help="take the scores of the round with the best KEY, such as val/top1")
     add("--target", type=float, metavar="SCORE", help="add the rounds and megabytes needed to reach SCORE")
+    add(
+        "--mode",
+        action="append",
+        metavar="KEY=max|min",
+        help="which is better, where a metric's name does not tell; repeatable",
+    )
     add("--digits", type=int, default=2, metavar="N", help="decimals to print; default: 2")
     add("--bold", action="store_true", help="set the best mean of each column in bold")
     add(
@@ -48,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("CSV has no bold type. Drop --bold, or use another format.")
     where = {key: values.split(",") for key, values in _pairs("--where", args.where or ()).items()}
     names = _pairs("--rename", args.rename or ())
+    modes = _pairs("--mode", args.mode or ())
 
     from flight.analysis import read_runs  # pandas is slow to import, and `flight --help` loads this module
 
@@ -60,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         round=args.round,
         best=args.best,
         target=args.target,
+        modes=modes,
     )
     if args.format == "csv":
         text = table.csv(args.digits)

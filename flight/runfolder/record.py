@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flight.errors import SetupError
+from flight.metrics import MODES
 from flight.runfolder.layout import FORMAT
 from flight.runfolder.settings import essential, flatten
 
 STATUSES = ("running", "finished", "interrupted", "failed")
 SOURCE = "data.fingerprint"
 METHOD = "method.name"  # a preset is no setting, so its experiments have this only if it is to be shown
+# Entries of the summary.
+DIRECTIONS = "directions"  # by key, 1 or -1, for the metrics that declared whether more is better
+TRAINED_ON = "trained_on"  # by prefix, how many scored examples were also trained on
 
 Row = dict[str, Any]
 
@@ -21,6 +25,7 @@ class Evaluation:
     round: int | None
     settings: dict[str, Any]
     metrics: dict[str, Any]
+    doubt: str = ""  # about its test images
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Record:
     version: str | None
     rows: dict[int, Row]  # by round, in order
     evaluations: dict[str, Evaluation]
+    idle_rounds: int = 0  # that changed no weight
+    trained: bool = True  # false if rounds were played and all were idle
+    directions: dict[str, int] = field(default_factory=dict)
+    trained_on: dict[str, int] = field(default_factory=dict)
 
     @property
     def seed(self) -> int:
@@ -80,6 +89,11 @@ def make_record(
     detail = str(summary.get("error") or summary.get("stop_reason") or "").strip().partition("\n")[0]
     if status == "finished" and (flaw := _flaw(config, summary, rows)):
         status, detail = "incomplete", flaw
+    played = [row for number, row in rows.items() if number]
+    idle = (
+        int(summary["idle_rounds"]) if is_whole(summary.get("idle_rounds")) else sum(map(_was_idle, played))
+    )
+    trained = summary.get("trained")
     return Record(
         location,
         canonical(config),
@@ -89,7 +103,33 @@ def make_record(
         version=(summary.get("versions") or {}).get("flight"),
         rows=dict(sorted(rows.items())),
         evaluations=_evaluations(location, evaluations),
+        idle_rounds=idle,
+        trained=trained if isinstance(trained, bool) else not played or idle < len(played),
+        directions=_stopping_mode(config) | _whole_numbers(summary.get(DIRECTIONS)),
+        trained_on=_whole_numbers(summary.get(TRAINED_ON)),
     )
+
+
+def _was_idle(row: Row) -> bool:
+    """What a row shows of a round that changed no weight, for a run that did not count them itself."""
+    return row.get("updates/accepted") == 0 or bool(row.get("robust/skipped")) or row.get("update/norm") == 0
+
+
+def _stopping_mode(config: Mapping[str, Any]) -> dict[str, int]:
+    """The direction that early stopping was given, in config files or as a callback."""
+    callbacks = config.get("callbacks")
+    sections = [config.get("early_stopping"), *(callbacks.values() if isinstance(callbacks, dict) else ())]
+    return {
+        str(section["monitor"]): MODES[section["mode"]]
+        for section in sections
+        if isinstance(section, dict) and section.get("patience") and "monitor" in section
+        if section.get("mode") in tuple(MODES)
+    }
+
+
+def _whole_numbers(section: Any) -> dict[str, int]:
+    entries = section.items() if isinstance(section, Mapping) else ()
+    return {key: int(value) for key, value in entries if is_whole(value)}
 
 
 def check_format(location: str, summary: Mapping[str, Any]) -> None:
@@ -125,8 +165,24 @@ def _evaluations(location: str, content: Any) -> dict[str, Evaluation]:
         if "data.name" in settings:  # another data set, which may have changed under the same path
             settings[SOURCE] = entry.get("details", {}).get("source")
         given = {key: value for key, value in settings.items() if value is not None}
-        found[name] = Evaluation(canonical(entry.get("round")), given, entry["metrics"])
+        found[name] = Evaluation(canonical(entry.get("round")), given, entry["metrics"], _doubt(entry))
     return found
+
+
+def is_unchecked(entry: Mapping[str, Any]) -> bool:
+    """Whether an evaluation on a user's images was stored by a version that did not look for trained ones."""
+    data = entry["settings"].get("data")
+    named = data.get("name") if isinstance(data, dict) else None
+    return named in ("folder", "manifest") and TRAINED_ON not in entry.get("details", {})
+
+
+def _doubt(entry: Mapping[str, Any]) -> str:
+    count = entry.get("details", {}).get(TRAINED_ON, 0)
+    if is_unchecked(entry):
+        return "was not checked for test images that the run trained on; repeat its `flight evaluate` command"
+    if count is None:
+        return "may be tested on images that the run trained on"
+    return f"is tested on {count} images that the run trained on" if count else ""
 
 
 def canonical(value: Any) -> Any:
