@@ -14,6 +14,7 @@ from flight.core import Callback, Run
 from flight.errors import SetupError, check_choice
 from flight.files import write_json
 from flight.runfolder import layout
+from flight.runfolder.record import DIRECTIONS, TRAINED_ON
 from flight.runfolder.settings import digest
 from flight.tracking import offline
 
@@ -108,6 +109,7 @@ class WandbTracker(Callback):
         with self._guarded():
             best = run.summary.get("best")
             ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
+            ending |= {key: run.summary[key] for key in (DIRECTIONS, TRAINED_ON) if key in run.summary}
             self._session.summary.update({**ending, **({"best": best} if best else {})})
             if self.artifact and run.status == "finished" and run.folder is not None:
                 weights = run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL)
