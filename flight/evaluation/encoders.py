@@ -11,10 +11,15 @@ from flight.core.describe import content_hash
 from flight.errors import SetupError
 from flight.models.backbones import Backbone
 from flight.models.heads import mlp_head
+from flight.runfolder import witness
 
 
 class SavedEncoder(nn.Module):
-    """The evaluated backbone in a weights file, frozen in evaluation mode, and on request its projector."""
+    """The evaluated backbone in a weights file, frozen in evaluation mode, and on request its projector.
+
+    Attributes:
+        doubts: Warnings for whoever scores or exports it.
+    """
 
     def __init__(self, path: Path, round: int, *, projector: bool = False) -> None:
         super().__init__()
@@ -24,7 +29,7 @@ class SavedEncoder(nn.Module):
                 if "architecture" not in metadata:
                     raise SetupError(
                         f"{path} holds none of flight's image backbones, so it cannot be rebuilt from the "
-                        "file. Load it into your own module with safetensors."
+                        "file. Load it into your own module with flight.tracking.load_model."
                     )
                 prefix = metadata["backbone"]
                 prefixes = [prefix, prefix.removesuffix("backbone.") + "projector."]
@@ -53,6 +58,17 @@ class SavedEncoder(nn.Module):
         except RuntimeError as error:
             raise SetupError(f"The tensors in {path} do not fit its architecture: {error}") from error
         self.requires_grad_(False).eval()
+        if not witness.agrees(self.backbone, metadata):
+            raise SetupError(
+                f"The backbone in {path} is a subclass of flight's, or was changed, so one rebuilt from the file "
+                "gives other features. Load it into your own module with flight.tracking.load_model."
+            )
+        self.doubts = []
+        if witness.ENCODES_OTHERWISE in metadata:
+            self.doubts.append(
+                "the run's module does more than call its backbone, in `encode` or in a batch-transfer hook. "
+                "This is the backbone alone, so its features may not be those that the run scored."
+            )
 
     def encode(self, images: Tensor) -> Tensor:
         return self.projector(self.backbone(images))

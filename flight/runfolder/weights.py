@@ -1,35 +1,92 @@
-"""Weights as safetensors files that say which backbone they hold."""
+"""Weights as safetensors files that hold all of a module's state and say which backbone they hold.
 
+A file's tensors are those of `state_dict`, so that torch loads them. The rest of the state, which is extra
+state other than a tensor and the buffers that `state_dict` leaves out, is encoded in the metadata.
+"""
+
+import base64
 import json
-from collections.abc import Mapping
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from flight.core.codec import weights_file
+from flight.core.codec import decode, encode, weights_file
 from flight.core.contracts import HasBackbone, Rebuilds, offers
+from flight.errors import SetupError
 from flight.files import write_atomic
+from flight.runfolder import witness
+
+REST = "flight.rest"
+_MOST_IN_METADATA = 2**25  # safetensors limits its header, so a longer rest is stored as a tensor of bytes
 
 
-def save_model(path: Path, model: nn.Module, round: int) -> None:
-    """The module's `state_dict`."""
+def save_model(path: Path, model: nn.Module, round: int, parts: nn.Module | None = None) -> None:
+    """The whole state of a module, or of `parts`, which holds some of its submodules."""
+    saved = model if parts is None else parts
     backbone = model.backbone if offers(model, HasBackbone) else None
-    prefix = next((name for name, module in model.named_modules() if module is backbone), None)
-    save_tensors(path, model.state_dict(), backbone, prefix, round)
-
-
-def save_tensors(path: Path, state: Mapping[str, Any], backbone: Any, prefix: str | None, round: int) -> None:
+    prefix = next((name for name, module in saved.named_modules() if module is backbone), None)
     metadata = {"round": str(round)}
     if prefix is not None:
         metadata["backbone"] = f"{prefix}."
         if offers(backbone, Rebuilds):
             metadata["architecture"] = json.dumps(backbone.architecture)
+            metadata |= witness.testimony(model, backbone)
+    state = saved.state_dict()
     # Copies, because safetensors refuses tied and channels-last tensors.
     tensors = {
-        name: value.clone(memory_format=torch.contiguous_format)
+        name: value.detach().clone(memory_format=torch.contiguous_format)
         for name, value in state.items()
         if isinstance(value, Tensor)
     }
+    rest = {
+        "extra": {name: value for name, value in state.items() if name not in tensors},
+        "buffers": {
+            name: buffer.to_dense()
+            for name, buffer in saved.named_buffers(remove_duplicate=False)
+            if name not in state
+        },
+    }
+    if any(rest.values()):
+        if len(content := encode(rest)) <= _MOST_IN_METADATA:
+            metadata[REST] = base64.b64encode(content).decode()
+        else:
+            tensors[REST] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     write_atomic(path, weights_file(tensors, metadata))
+
+
+def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Give a module all the state that a run saved: its `state_dict`, extra state, and every buffer.
+
+    Args:
+        model: A module built like the run's. For a file in `encoders/`, a ModuleDict of the parts that it holds.
+        path: `model.safetensors`, or a file in `clients/` or `encoders/`.
+    """
+    try:
+        with safe_open(Path(path).expanduser(), "pt") as file:
+            tensors, metadata = (
+                {key: file.get_tensor(key) for key in file.offset_keys()},
+                file.metadata() or {},
+            )
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"Cannot read {path}: {error}. Name a weights file of a run.") from error
+    rest: dict[str, Any] = {"extra": {}, "buffers": {}}
+    if REST in tensors or REST in metadata:
+        rest = decode(
+            tensors.pop(REST).numpy().tobytes() if REST in tensors else base64.b64decode(metadata[REST])
+        )
+    try:
+        model.load_state_dict(tensors | rest["extra"])
+        for name, value in rest["buffers"].items():
+            owner, _, own = name.rpartition(".")
+            if (old := model.get_buffer(name)) is not None:
+                value = value.to(old.device)
+                value = value if old.layout == torch.strided else value.to_sparse(layout=old.layout)
+            setattr(model.get_submodule(owner), own, value)
+    except (RuntimeError, AttributeError) as error:
+        raise SetupError(
+            f"{path} does not fit this {type(model).__name__}. Build the module as the run did. {error}"
+        ) from error

@@ -1,6 +1,5 @@
 """Saving the encoder as a run goes."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,7 @@ from flight.core import Callback, Round, Run
 from flight.core.contracts import HasBackbone, HasEncoder, HasPredictor, offers
 from flight.errors import SetupError, check_count
 from flight.runfolder.layout import weights_path
-from flight.runfolder.weights import save_tensors
+from flight.runfolder.weights import save_model
 
 
 class SaveEncoder(Callback):
@@ -29,20 +28,27 @@ class SaveEncoder(Callback):
         if self.predictor and not (offers(model, HasPredictor) and isinstance(model.predictor, nn.Module)):
             raise SetupError(f"{name} has no `predictor` to save. Use save.predictor=false.")
 
+    def on_fit_start(self, run: Run) -> None:
+        self._saved: int | None = None
+
     def on_round_end(self, round: Round) -> None:
-        run = round.run
-        last = round.number == run.plan.rounds or run.stop_reason is not None
-        if run.folder is None or (round.number % self.every and not last):
+        if round.number % self.every == 0 or round.number == round.run.plan.rounds:
+            self._save(round.run, round.number)
+
+    def on_fit_end(self, run: Run) -> None:
+        # Only now is it certain which round is the last: any callback may stop the run.
+        if run.status == "finished" and len(run.rows) - 1 not in (0, self._saved):
+            self._save(run, len(run.rows) - 1)
+
+    def _save(self, run: Run, round: int) -> None:
+        if run.folder is None:
             return
         for client in run.plan.scored_clients:
-            self._save(
-                weights_path(run.folder, round.number, client), run.evaluated_model(client), round.number
-            )
-
-    def _save(self, path: Path, model: Any, round: int) -> None:
-        parts = nn.ModuleDict({"backbone": model.backbone})
-        if offers(model, HasEncoder):
-            parts["projector"] = model.evaluated_encoder.projector
-        if self.predictor:
-            parts["predictor"] = model.predictor
-        save_tensors(path, parts.state_dict(), model.backbone, "backbone", round)
+            model: Any = run.evaluated_model(client)
+            parts = nn.ModuleDict({"backbone": model.backbone})
+            if offers(model, HasEncoder):
+                parts["projector"] = model.evaluated_encoder.projector
+            if self.predictor:
+                parts["predictor"] = model.predictor
+            save_model(weights_path(run.folder, round, client), model, round, parts)
+        self._saved = round

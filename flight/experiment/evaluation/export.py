@@ -1,5 +1,6 @@
 """From a run folder to the files of its exported backbone."""
 
+import warnings
 from pathlib import Path
 
 from flight import __version__
@@ -40,6 +41,8 @@ def export_run(folder: Path, out: Path, round: int | None, client: int | None, o
         raise SetupError(f"{taken[0]} is already there. Name another place, or add --overwrite.")
     data = record.config.get("data")
     origin = {"run": run.resolve().name, "round": round, "client": client, "flight": __version__}
-    backbone = SavedEncoder(files[client], round).backbone
-    export_backbone(backbone, weights, data if isinstance(data, dict) else {}, origin)
+    encoder = SavedEncoder(files[client], round)
+    for doubt in encoder.doubts:
+        warnings.warn(f"{run}: {doubt}", stacklevel=2)
+    export_backbone(encoder.backbone, weights, data if isinstance(data, dict) else {}, origin)
     return paths
