@@ -7,7 +7,8 @@ from flight.core import Callback
 from flight.core.contracts import Encodes, offers, traits
 from flight.errors import SetupError
 from flight.evaluation.collapse import CollapseMonitor
-from flight.evaluation.knn_monitor import KNNMonitor
+from flight.evaluation.knn_monitor import KNNMonitor, knn_sets, voting_of
+from flight.evaluation.leaks import LeakCheck
 from flight.evaluation.score_monitor import ScoreMonitor
 
 
@@ -22,7 +23,11 @@ def default_monitors(
     is_encoder = "knn_data" in scored or (offers(model, Encodes) and not traits(model).uses_labels)
     if is_encoder and not any(isinstance(callback, CollapseMonitor) for callback in given):
         monitors.append(CollapseMonitor(scored["knn_data"][1:] if "knn_data" in scored else data))
+    by_prefix = {}
     for name, prefix in (("test_data", "test"), ("client_test_data", "test"), ("validation_data", "val")):
         if name in scored:
-            monitors.append(ScoreMonitor(prefix, scored[name], common=name == "test_data"))
-    return monitors
+            by_prefix[prefix] = scored[name]
+            monitors.append(ScoreMonitor(prefix, scored[name], name == "test_data", voting_of(given)))
+    if knn := knn_sets([*monitors, *given]):
+        by_prefix["knn"] = [knn["queries"]]
+    return [*monitors, LeakCheck(data, by_prefix, knn and knn["bank"])]

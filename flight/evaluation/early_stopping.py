@@ -1,14 +1,19 @@
 """Ends a run once a validation metric has stopped improving."""
 
-from flight.core import Callback, Round
+import warnings
+
+from flight.core import Callback, Round, Run
 from flight.errors import SetupError, check_choice, check_count, check_range, nearest
+from flight.metrics import MODES, direction
+from flight.runfolder.record import DIRECTIONS
 
 
 class EarlyStopping(Callback):
     """Stops after `patience` evaluations in a row that fail to beat the best by more than `min_delta`.
 
     The final model is the last round's. summary.json gives the best value and its round under `best`.
-    `mode` is "max" or "min"; by default a metric that ends in "loss" is minimised.
+    `mode` is "max" or "min"; by default it follows a torchmetrics Metric's `higher_is_better`, else the
+    metric's name. Where neither tells, the metric is maximised, with a warning.
     """
 
     affects_results = True
@@ -18,15 +23,33 @@ class EarlyStopping(Callback):
     ) -> None:
         check_count("early_stopping.patience", patience)
         check_range("early_stopping.min_delta", min_delta, 0)
-        mode = mode or ("min" if monitor.endswith("loss") else "max")
-        check_choice("early_stopping.mode", mode, ("max", "min"))
+        if mode is not None:
+            check_choice("early_stopping.mode", mode, MODES)
         if {"test", "knn"} & set(monitor.split("/")):
             raise SetupError(
                 f"early_stopping.monitor={monitor} would let test data choose the round. "
                 "Watch a val/... metric, from partition.holdout or validation_data."
             )
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
-        self._sign = 1 if mode == "max" else -1
+        self._mode, self._warned = mode, False
+
+    def _sign(self, run: Run) -> int:
+        if self._mode is not None:  # recorded, so that `compare` picks the same round
+            run.summary[DIRECTIONS] = run.summary.get(DIRECTIONS, {}) | {self.monitor: MODES[self._mode]}
+        if sign := direction(self.monitor, run.summary.get(DIRECTIONS)):
+            return sign
+        guess = "min" if self.monitor.endswith("loss") else "max"
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Early stopping cannot tell whether a higher {self.monitor} is better, and takes mode={guess}. "
+                "Set early_stopping.mode, or in Python `mode`, to max or min.",
+                stacklevel=2,
+            )
+        return MODES[guess]
+
+    def on_fit_start(self, run: Run) -> None:
+        self._warned = False
 
     def on_evaluate(self, round: Round) -> None:
         if self.monitor.startswith("val/") and not any(key.startswith("val/") for key in round.row):
@@ -40,17 +63,17 @@ class EarlyStopping(Callback):
         every, scored_only = round.run.plan.evaluate_every, self.monitor.startswith("val/")
         earlier = (row for row in round.run.rows if scored_only or row["round"] % every == 0)
         rows = [*(row for row in earlier if self.monitor in row), round.row]
-        bar, waited = None, 0
+        bar, waited, sign = None, 0, self._sign(round.run)
         for row in rows:
             if row["round"] % every:
                 continue  # evaluated only for being last, and the run may since have been extended
             value = row[self.monitor]
-            if value is not None and (bar is None or self._sign * (value - bar) > self.min_delta):
+            if value is not None and (bar is None or sign * (value - bar) > self.min_delta):
                 bar, waited = value, 0
             else:
                 waited += 1
         if scored := [row for row in rows if row[self.monitor] is not None]:
-            best = max(scored, key=lambda row: self._sign * row[self.monitor])
+            best = max(scored, key=lambda row: sign * row[self.monitor])
             round.run.summary["best"] = {
                 "metric": self.monitor,
                 "value": best[self.monitor],

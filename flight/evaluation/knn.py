@@ -1,13 +1,31 @@
 """Weighted nearest-neighbour classification by cosine similarity (Wu et al., 2018)."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flight.errors import SetupError, check_count, check_positive
+from flight.errors import RunError, SetupError, check_choice, check_count, check_positive
+from flight.evaluation.features import LAYERS
 
 QUERY_BLOCK = 256
 BANK_BLOCK = 16384
+Places = tuple[Tensor, Tensor]  # a number for each query and each bank item, equal where they are one example
+
+
+@dataclass(frozen=True)
+class Voting:
+    """The `knn.*` settings."""
+
+    k: int = 200
+    temperature: float = 0.1
+    layer: str = "backbone"
+
+    def __post_init__(self) -> None:
+        check_count("knn.k", self.k)
+        check_positive("knn.temperature", self.temperature)
+        check_choice("knn.layer", self.layer, LAYERS)
 
 
 def knn_predict(queries: Tensor, bank: Tensor, labels: Tensor, k: int, temperature: float) -> Tensor:
@@ -16,7 +34,12 @@ def knn_predict(queries: Tensor, bank: Tensor, labels: Tensor, k: int, temperatu
     Maps (queries, width), (items, width) and (items,) to (queries,). Features need not be normalised. `k` is
     capped at the bank's size, ties go to the lowest label, and the memory used does not grow with the bank.
     """
-    return vote(*neighbours(queries, bank, k), labels, temperature)
+    found = neighbours(queries, bank, k)
+    if not (_comparable(queries) and _comparable(bank)):
+        raise RunError(
+            "Some features, or their lengths, are not finite, so they have no neighbours. Check the encoder."
+        )
+    return vote(*found, labels, temperature)
 
 
 def knn_accuracy(
@@ -26,19 +49,43 @@ def knn_accuracy(
     labels: Tensor,
     k: int,
     temperature: float,
-    own: Tensor | None = None,
+    own: Places | None = None,
 ) -> float:
     """Top-1 accuracy in percent, or NaN if some features are not finite."""
-    if not (queries.isfinite().all() and bank.isfinite().all()):
+    if not (_comparable(queries) and _comparable(bank)):
         return float("nan")
     predicted = vote(*neighbours(queries, bank, k, own), labels, temperature)
     return 100 * int((predicted == truth.to(predicted.device)).sum()) / len(truth)
 
 
-def neighbours(queries: Tensor, bank: Tensor, k: int, own: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def outvoted(truth: Tensor, labels: Tensor, k: int, setting: str = "knn.k") -> str | None:
+    """A warning, if another class can have over twice the votes that all items of an asked class have."""
+    classes, counts = labels.cpu().unique(return_counts=True)
+    asked = torch.isin(classes, truth.cpu())
+    k, most = min(k, len(labels)), int(counts.max())
+    rare = asked & (2 * counts < (k - counts).clamp(max=most))
+    if not rare.any():
+        return None
+    count, label = min(zip(counts[rare].tolist(), classes[rare].tolist(), strict=True))
+    return (
+        f"kNN can hardly predict {int(rare.sum())} of its {len(classes)} classes: {k} neighbours vote, and the bank "
+        f"holds only {count} of class {label}. Set {setting}={2 * count - 1} or less."
+    )
+
+
+def _comparable(features: Tensor) -> bool:
+    """A length that overflows would turn a row into zeros, which tie with everything."""
+    wide = torch.promote_types(features.dtype, torch.float32)
+    return all(
+        torch.linalg.vector_norm(block.to(wide), dim=1).isfinite().all()
+        for block in features.split(BANK_BLOCK)
+    )
+
+
+def neighbours(queries: Tensor, bank: Tensor, k: int, own: Places | None = None) -> tuple[Tensor, Tensor]:
     """The similarities and bank rows of each query's nearest items, nearest first.
 
-    `own` gives the bank row that each query itself is, or -1. That row is never its neighbour.
+    With `own`, a bank item that is the query itself gets no weight.
     """
     check_count("k", k)
     if queries.ndim != 2 or bank.ndim != 2 or queries.shape[1] != bank.shape[1] or not len(bank):
@@ -56,10 +103,9 @@ def neighbours(queries: Tensor, bank: Tensor, k: int, own: Tensor | None = None)
             for index, block in enumerate(blocks):
                 similarity = block @ items.T
                 if own is not None:
-                    itself = own[index * QUERY_BLOCK :][: len(block), None].to(block.device) - start
-                    similarity.masked_fill_(
-                        torch.arange(len(items), device=block.device) == itself, -torch.inf
-                    )
+                    asked = own[0][index * QUERY_BLOCK :][: len(block), None].to(block.device)
+                    held = own[1][start : start + BANK_BLOCK].to(block.device)
+                    similarity.masked_fill_(asked == held, -torch.inf)
                 values, found = similarity.topk(min(k, len(items)), dim=1, sorted=False)
                 values, found = (
                     torch.cat([best[index], values], 1),

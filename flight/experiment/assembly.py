@@ -9,6 +9,7 @@ from flight.core.contracts import HasBackbone, offers
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping, KNNMonitor
 from flight.evaluation.collapse import CollapseMonitor
+from flight.evaluation.knn_monitor import KNNSettings
 from flight.experiment import images, multitask, parts
 from flight.experiment.clients import Clients
 from flight.experiment.parts import Settings
@@ -78,8 +79,10 @@ def _callbacks(settings: Settings, clients: Clients) -> list[Callback]:
     callbacks: list[Callback] = [_DataRecord(clients)]
     if settings["byzantine"].keys() != {"name"}:
         callbacks.append(parts.instantiate(settings, "byzantine"))
-    if clients.knn is not None:
-        options = {key: value for key, value in settings["knn"].items() if key != "enabled"}
+    options = {key: value for key, value in settings["knn"].items() if key != "enabled"}
+    if clients.knn is None:
+        callbacks.append(KNNSettings(**options))
+    else:
         callbacks += [KNNMonitor(*clients.knn, **options), CollapseMonitor(clients.knn[1:])]
     callbacks += parts.instantiate_all(
         settings, "callbacks"

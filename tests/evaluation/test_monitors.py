@@ -6,8 +6,11 @@ from torch.utils.data import TensorDataset
 from torchmetrics import MeanAbsoluteError
 
 from flight import Callback, ClientRule, SetupError
-from flight.evaluation import EarlyStopping
+from flight.aggregators import Local
+from flight.analysis import read_runs
+from flight.evaluation import EarlyStopping, KNNMonitor
 from flight.evaluation.features import effective_rank, spread
+from flight.evaluation.knn import outvoted
 from tests.tiny import Net, encoder_model, federation, pictures, points, summary_of
 
 
@@ -155,3 +158,64 @@ def test_a_round_that_turns_out_to_be_the_last_is_evaluated():
         .count()
         == 2
     )
+
+
+@pytest.mark.parametrize("layer", ["backbone", "projector"])
+def test_an_encoders_hold_out_is_scored_with_the_knn_settings(layer):
+    held = pictures(40, 5)
+    monitor = KNNMonitor(pictures(30, 0), held, k=3, temperature=0.5, layer=layer)  # the client's own images
+    options = {"validation_data": [held], "callbacks": [monitor]}
+    metrics = federation(encoder_model(), [30], pictures, **options).fit(2).metrics
+    assert metrics["val/top1"].tolist() == metrics["knn/top1"].tolist()
+
+
+@pytest.mark.parametrize("personal", [False, True])
+def test_a_k_that_outvotes_a_rare_class_is_announced_once(personal):
+    bank = TensorDataset(points(50, 7).tensors[0], (torch.arange(50) < 4).long())
+    queries, aggregator = (
+        TensorDataset(points(2, 8).tensors[0], torch.arange(2)),
+        Local() if personal else None,
+    )
+    with pytest.warns(UserWarning, match=r"only 4 of class 1\. Set knn\.k=7") as caught:
+        federation(knn_data=(bank, queries), aggregator=aggregator).fit(2)
+    assert len(caught) == 1
+    assert outvoted(torch.arange(2), bank.tensors[1], 7) is None
+    assert outvoted(torch.arange(10), torch.arange(95) % 10, 200) is None  # small, but balanced
+
+
+class Falling(Callback):
+    def __init__(self, key):
+        self.key = key
+
+    def on_evaluate(self, round):
+        round.log(self.key, 9 - round.number)
+
+
+@pytest.mark.filterwarnings("error:Early stopping")
+@pytest.mark.parametrize(("key", "mode"), [("val/error", None), ("val/rmse", None), ("val/x", "min")])
+def test_early_stopping_and_compare_follow_a_falling_error(key, mode, tmp_path):
+    federation(callbacks=[Falling(key), EarlyStopping(key, 1, mode=mode)], output=tmp_path).fit(3)
+    assert summary_of(tmp_path)["best"] == {"metric": key, "value": 6, "round": 3}
+    assert read_runs(tmp_path).table(key, best=key).frame()["mean"][0] == 6
+
+
+def test_early_stopping_maximises_an_unknown_metric_with_a_warning():
+    with pytest.warns(UserWarning, match="early_stopping.mode") as caught:
+        result = federation(callbacks=[Falling("val/x"), EarlyStopping("val/x", 2)]).fit(5)
+    assert (len(caught), result.metrics["round"].max()) == (1, 2)
+
+
+def test_a_torchmetric_declares_its_direction(tmp_path):
+    class Own(Net):
+        def __init__(self):
+            super().__init__()
+            self.miss = MeanAbsoluteError()
+
+        def validation_step(self, batch, batch_idx):
+            self.miss.update(self(batch[0]).softmax(dim=1), F.one_hot(batch[1], 3))
+            self.log("val_miss", self.miss)
+
+    options = {"validation_data": [points(30, 5 + n) for n in range(3)], "output": tmp_path}
+    misses = federation(Own(), callbacks=[EarlyStopping("val/miss", 1)], **options).fit(3).metrics["val/miss"]
+    assert len(misses) == 4
+    assert read_runs(tmp_path).table("val/miss", best="val/miss").frame()["mean"][0] == misses.min()
