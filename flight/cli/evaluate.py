@@ -44,11 +44,23 @@ def run(args: argparse.Namespace) -> int:
     from flight.experiment.evaluation.evaluate import evaluate_run
     from flight.runfolder.reading import find_runs, read_run
 
+    told: set[str] = set()
+
+    def score(folder: Path) -> None:
+        outcome = evaluate_run(folder, overrides)
+        for line in outcome.entry.get("details", {}).get(
+            "report", ()
+        ):  # on images that `train` has not reported
+            if line not in told:
+                told.add(line)
+                print(line, file=sys.stderr)
+        print(f"{folder}: {outcome}", flush=True)
+
     folders, notes = find_runs(*(word for word in args.words if word not in overrides))
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
     if len(folders) == 1:
-        print(f"{folders[0]}: {evaluate_run(folders[0], overrides)}")
+        score(folders[0])
         return 0
     scored, errors = 0, []
     for folder in folders:
@@ -56,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             if request.round is None and not (record := read_run(folder)).finished:
                 print(f"Note: {folder} is left out: its status is {record.status}.", file=sys.stderr)
                 continue
-            print(f"{folder}: {evaluate_run(folder, overrides)}", flush=True)
+            score(folder)
             scored += 1
         except FlightError as error:
             errors.append(error)

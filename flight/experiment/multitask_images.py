@@ -47,7 +47,7 @@ class _Union:
 
 
 def build_image_clients(settings: Settings, pooled: bool) -> Clients:
-    sources = _sources(settings)
+    sources = load_sources(settings)
     clients, report, records = [], [], {}
     for task, (data, count) in sources.items():
         if not data.train.labelled:
@@ -83,7 +83,7 @@ def build_image_clients(settings: Settings, pooled: bool) -> Clients:
     )
 
 
-def _sources(settings: Settings) -> dict[str, tuple[ImageData, int | None]]:
+def load_sources(settings: Settings) -> dict[str, tuple[ImageData, int | None]]:
     """Each source with its number of clients, by task name."""
     section = settings["data"]
     if section["name"] != "mixed":

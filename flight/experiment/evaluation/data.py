@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,7 @@ def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> Ima
     known = inspect.signature(load_images).parameters.keys() - {"seed"}
     if unknown := sorted(plan.data.keys() - known):
         raise SetupError(f"data.{unknown[0]} is not a setting.{nearest(unknown[0], known)}")
-    form = {key: architecture[key] for key in ("size", "channels")} if plan.transfer else {}
-    data = load_images(**plan.data, **form, seed=plan.seed)
+    data = load_with(plan, architecture, {})
     if plan.transfer:
         refuse_doubtful_layout(data)
     elif data.fingerprint != run.source:
@@ -37,6 +37,11 @@ def load(run: Record, plan: EvaluationPlan, architecture: dict[str, Any]) -> Ima
             f"data={plan.data['name']} with its settings to score the encoder on other images."
         )
     return data
+
+
+def load_with(plan: EvaluationPlan, architecture: Mapping[str, Any], changes: Mapping[str, Any]) -> ImageData:
+    form = {key: architecture[key] for key in ("size", "channels")} if plan.transfer else {}
+    return load_images(**{**plan.data, **form, **changes}, seed=plan.seed)
 
 
 def read_partition(folder: Path) -> dict[str, Any]:

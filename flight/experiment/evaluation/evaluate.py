@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,11 @@ from filelock import FileLock
 
 from flight.errors import SetupError
 from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
-from flight.experiment.evaluation.settings import parse
+from flight.experiment.evaluation.settings import Request, parse
 from flight.files import write_json
 from flight.runfolder import layout
 from flight.runfolder.reading import find_runs, read_evaluations, read_run
-from flight.runfolder.record import Record
+from flight.runfolder.record import Record, is_unchecked
 from flight.runfolder.settings import differences, flatten
 
 __all__ = ["Outcome", "evaluate_run"]
@@ -54,8 +55,13 @@ class Outcome:
 
 def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Outcome:
     """Score a run's encoder, unless the result is there already. `overrides` are as for `flight evaluate`."""
-    request = parse(overrides)
-    folder = Path(folder).expanduser()
+    outcome = _evaluated(Path(folder).expanduser(), parse(overrides))
+    for text in outcome.entry.get("details", {}).get("warnings", ()):
+        warnings.warn(f"{folder}, eval/{outcome.name}: {text}", stacklevel=2)
+    return outcome
+
+
+def _evaluated(folder: Path, request: Request) -> Outcome:
     if find_runs(folder)[0][0] != folder:
         raise SetupError(f"{folder} holds runs but is not one. Name a run's own folder.")
     run = read_run(folder)
@@ -79,7 +85,7 @@ def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Ou
 
 
 def _stored(folder: Path, plan: EvaluationPlan) -> dict[str, Any] | None:
-    """The entry that answers the plan. One from before the run was trained further may be replaced."""
+    """The entry that answers the plan. One that is unchecked, or of fewer rounds, may be replaced."""
     entry = read_evaluations(folder).get(plan.name)
     if entry is None:
         return None
@@ -92,7 +98,7 @@ def _stored(folder: Path, plan: EvaluationPlan) -> dict[str, Any] | None:
             f"{folder} has an evaluation called {plan.name} with other settings ({'; '.join(changes)}). "
             "Add name=NEW to keep both, or overwrite=true."
         )
-    return entry if entry.get("round") == plan.round else None
+    return entry if entry.get("round") == plan.round and not is_unchecked(entry) else None
 
 
 def _lock(folder: Path) -> Any:

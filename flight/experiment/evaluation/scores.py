@@ -5,13 +5,18 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from flight.core.hardware import Hardware
+from flight.data import ImageData
 from flight.evaluation.encoders import SavedEncoder
+from flight.evaluation.knn import outvoted
 from flight.evaluation.protocols import score
 from flight.experiment.evaluation.data import Task, holdout_tasks, load, read_partition, shared_task
 from flight.experiment.evaluation.plan import EvaluationPlan
+from flight.experiment.evaluation.seen import Seen
 from flight.experiment.evaluation.settings import Request
 from flight.runfolder.layout import encoder_files
-from flight.runfolder.record import Record
+from flight.runfolder.record import TRAINED_ON, Record
+
+_WARNING = "Warning: "
 
 
 def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[str, Any]:
@@ -28,7 +33,11 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
         path = files[None if None in files else client]
         return SavedEncoder(path, plan.round, projector=plan.options.get("layer") == "projector")
 
-    data = load(run, plan, encoder_of(next(iter(files))).backbone.architecture)
+    first = encoder_of(next(iter(files)))
+    data = load(run, plan, first.backbone.architecture)
+    seen = Seen(run, plan, partition)
+    if plan.transfer:
+        data = seen.avoided(data, first.backbone.architecture)
     details: dict[str, Any] = {"source": data.fingerprint, "device": device.type, "threads": hardware.threads}
     tasks: dict[Any, Task]
     if plan.split == "holdout":
@@ -36,10 +45,15 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
     else:
         task, details["set_aside"] = shared_task(data, plan, partition)
         tasks = dict.fromkeys(files, task)
-    distinct = set(tasks.values())
+    distinct = list(dict.fromkeys(tasks.values()))
     details["labelled"], details["tested"] = (sum(len(task[side]) for task in distinct) for side in (0, 1))
     if plan.protocol == "knn":
         details["k"] = min(plan.options["k"], *(len(labelled) for labelled, _ in distinct))
+    count = sum(int(seen.among(tested).sum()) for _, tested in distinct)
+    details[TRAINED_ON] = count if count or seen.complete or not plan.transfer else None
+    details["warnings"] = [*first.doubts, *_warnings(plan, data, distinct, details)]
+    if plan.transfer:
+        details["report"] = [line for line in data.report if not line.lstrip().startswith(_WARNING)]
 
     scores: dict[int | None, float] = {}
     known: dict[tuple[str, Task], float] = {}  # clients with private heads share one backbone
@@ -56,6 +70,26 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
         "metrics": _metrics(f"eval/{plan.name}/top1", scores),
         "details": details,
     }
+
+
+def _warnings(plan: EvaluationPlan, data: ImageData, tasks: list[Task], details: dict[str, Any]) -> list[str]:
+    lines = (line.lstrip() for line in data.report)
+    found = [line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING)]
+    reported = not plan.transfer and plan.split == "test" and data.record.get("duplicates")
+    if details[TRAINED_ON] is None:
+        found.append(
+            "flight cannot tell whether the run trained on these test images: its training images are not on "
+            "record in a form that can be compared. Make sure that it did not."
+        )
+    elif details[TRAINED_ON] and not reported:
+        found.append(
+            f"the run trained on {details[TRAINED_ON]} of the {details['tested']} test images, which flatters the "
+            "score. Test on images that it has not seen."
+        )
+    if plan.protocol == "knn":
+        doubts = (outvoted(tested.labels, bank.labels, plan.options["k"], "k") for bank, tested in tasks)
+        found += list(filter(None, doubts))[:1]
+    return found
 
 
 def _metrics(key: str, scores: dict[int | None, float]) -> dict[str, float]:
