@@ -36,6 +36,7 @@ def choose_loop(plan: Plan, device: torch.device) -> Plan:
         _check_graph(plan, device)
     if local.loop != "auto":
         return plan
+    allows(plan.model, "lean")  # a misspelt declaration is an error, and no reason for a slower loop
     faster = {"graph": _check_graph_unasked} if device.type == "cuda" else {}
     loop, reason = "lean" if local.stack else "lightning", ""
     for name, check in (faster if local.stack else {**faster, "lean": _check_lean_unasked}).items():

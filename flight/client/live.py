@@ -77,7 +77,12 @@ class LiveModel:
 
     def changed(self) -> list[str]:
         """The attributes that are not as the module was built, apart from those that a loop sets."""
-        return self.snapshot.changed(but=("_trainer", "log", *traits(self.model).scratch_attributes))
+        thawed = [
+            "requires_grad"
+            for parameter, _, trained in self._parameters
+            if parameter.requires_grad != trained
+        ]
+        return thawed + self.snapshot.changed(but=("_trainer", "log", *traits(self.model).scratch_attributes))
 
     def extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self.with_extra.items()}

@@ -29,7 +29,7 @@ class SavedEncoder(nn.Module):
                 if "architecture" not in metadata:
                     raise SetupError(
                         f"{path} holds none of flight's image backbones, so it cannot be rebuilt from the "
-                        "file. Load it into your own module with flight.tracking.load_model."
+                        "file. Load it into your own module with flight.tracking.load_weights."
                     )
                 prefix = metadata["backbone"]
                 prefixes = [prefix, prefix.removesuffix("backbone.") + "projector."]
@@ -61,7 +61,7 @@ class SavedEncoder(nn.Module):
         if not witness.agrees(self.backbone, metadata):
             raise SetupError(
                 f"The backbone in {path} is a subclass of flight's, or was changed, so one rebuilt from the file "
-                "gives other features. Load it into your own module with flight.tracking.load_model."
+                "gives other features. Load it into your own module with flight.tracking.load_weights."
             )
         self.doubts = []
         if witness.ENCODES_OTHERWISE in metadata:

@@ -46,5 +46,6 @@ def moco_loss(q1: Tensor, q2: Tensor, k1: Tensor, k2: Tensor, queue: Tensor, tem
     with torch.autocast(q1.device.type, enabled=False):
         queries, keys = _unit(torch.cat([q1, q2])), _unit(torch.cat([k2, k1]).detach())
         positive = (queries * keys).sum(dim=1, keepdim=True)
-        logits = torch.cat([positive, queries @ queue.to(queries.dtype).T], dim=1) / temperature
+        earlier = queue.to(queries.dtype, copy=True)  # the queue will have changed by the backward pass
+        logits = torch.cat([positive, queries @ earlier.T], dim=1) / temperature
         return 2 * (logits.logsumexp(dim=1) - logits[:, 0]).mean()

@@ -76,7 +76,6 @@ class MoCo(SelfSupervised):
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
         follow(self.target, self.encoder, self.momentum)
         k1, k2 = self.target(x1), self.target(x2)
-        earlier = self.queue.keys.clone()  # the backward pass needs them as they were
-        loss = moco_loss(self.encoder(x1), self.encoder(x2), k1, k2, earlier, self.temperature)
+        loss = moco_loss(self.encoder(x1), self.encoder(x2), k1, k2, self.queue.keys, self.temperature)
         self.queue.push(torch.cat([k1, k2]))
         return loss

@@ -58,7 +58,7 @@ def save_model(path: Path, model: nn.Module, round: int, parts: nn.Module | None
     write_atomic(path, weights_file(tensors, metadata))
 
 
-def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Give a module all the state that a run saved: its `state_dict`, extra state, and every buffer.
 
     Args:

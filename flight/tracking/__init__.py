@@ -1,7 +1,7 @@
 """Callbacks that record a run, and the loader of the weights that they save."""
 
-from flight.runfolder.weights import load_model
+from flight.runfolder.weights import load_weights
 from flight.tracking.wandb import WandbTracker
 from flight.tracking.weights import SaveEncoder
 
-__all__ = ["SaveEncoder", "WandbTracker", "load_model"]
+__all__ = ["SaveEncoder", "WandbTracker", "load_weights"]

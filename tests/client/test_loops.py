@@ -255,16 +255,35 @@ def test_the_trainer_is_silent_and_ignores_slurm_and_stray_checkpoints(
     assert [path.name for path in tmp_path.iterdir()] == ["hpc_ckpt_1.ckpt"]
 
 
-def test_compiled_children_are_traced_once_and_not_for_each_visit(monkeypatch):
+@pytest.mark.parametrize("kind", [Supervised, type("Undeclared", (Supervised,), {})])
+def test_compiled_parts_are_traced_once_and_not_for_each_visit(kind, monkeypatch):
     def backend(graph, inputs):
         graphs.append(graph)
         return graph.forward
 
     graphs, original = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda function: original(function, backend=backend))
-    model = Supervised(Backbone("mlp", channels=1, size=8, widths=[4]), 3)
+    model = kind(Backbone("mlp", channels=1, size=8, widths=[4]), 3)
     result = federation(model, [8] * 3, pictures, local={"compile": True}).fit(3)
     assert 1 <= len(graphs) <= 2
     torch.testing.assert_close(
         copied(result.model), copied(federation(model, [8] * 3, pictures).fit(3).model)
     )
+
+
+def test_the_loss_and_the_augmentation_compile_whole_for_all_lanes_and_leave_short_batches_alone(monkeypatch):
+    def backend(graph, inputs):
+        graphs.append({getattr(node.target, "__name__", node.target) for node in graph.graph.nodes})
+        return graph.forward
+
+    graphs, original = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function: original(function, backend=backend, fullgraph=True)
+    )
+    local = {"compile": True, "drop_last": False}
+    lean, graph = (
+        federation(encoder_model(), [10, 7, 8], pictures, local | loop).fit(2)
+        for loop in ({}, {"loop": "graph", "lanes": 3})
+    )
+    assert [("rand" in names, "batch_norm" in names) for names in graphs] == [(True, False), (False, True)]
+    assert_same(outcome(graph), outcome(lean))

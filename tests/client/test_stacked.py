@@ -222,6 +222,11 @@ class Marking(ClientRule):
         model.count = visit.client
 
 
+class Freezing(ClientRule):
+    def on_receive(self, model, visit):
+        model.head.requires_grad_(visit.client > 0)
+
+
 class Scaling(ClientRule):
     def adjust_gradients(self, model, visit):
         model.head.bias.grad.div_(model.head.bias.grad.norm())
@@ -243,6 +248,7 @@ class Scaling(ClientRule):
         (lambda client: Net(), [], "come from a function"),
         (module(), [Scaling()], "Scaling adjusts"),
         (module(), [Marking()], "sets count"),
+        (module(), [Freezing()], "sets requires_grad"),
     ],
 )
 def test_what_cannot_be_stacked_is_refused_with_the_cause(model, rules, cause):

@@ -4,6 +4,7 @@ import weakref
 import numpy as np
 import psutil
 import pytest
+import safetensors.torch
 import torch
 
 from flight import Callback, SetupError, Weights
@@ -74,3 +75,9 @@ def test_private_parts_match_whole_paths():
     model.private_modules = ["haed"]
     with pytest.raises(SetupError, match="Did you mean head"):
         shared_names(model)
+
+
+def test_the_bytes_are_a_file_that_safetensors_reads():
+    kinds = (torch.bool, torch.float64, torch.bfloat16, torch.int32)
+    tensors = [torch.arange(3).to(kind) for kind in kinds] + [torch.empty(0, 2), torch.eye(3)[:1, 0]]
+    assert_same(safetensors.torch.load(encode(tensors)), {str(index): t for index, t in enumerate(tensors)})

@@ -4,6 +4,7 @@ from lightning import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
+from flight import SetupError
 from flight.models import BYOL, Backbone, MoCo, SimCLR, SimSiam, Supervised
 from flight.models.backbones import main_path_convolutions
 from tests.tiny import Spy, assert_same, encoder_model, federation, pictures, under
@@ -96,3 +97,21 @@ def test_without_ema_the_target_moves_only_if_the_optimiser_trains_it(stop_gradi
 
 def test_byol_without_a_predictor_has_none():
     assert not under("predictor", encoder_model(predictor="none").state_dict())
+
+
+def test_conv_default_starts_each_kernel_as_conv2d_does():
+    for init, variance in (
+        (None, lambda w: 2 / w[:, 0].numel()),
+        ("conv_default", lambda w: 1 / 3 / w[0].numel()),
+    ):
+        for layer in Backbone("resnet18", init=init).modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                assert layer.weight.var().item() == pytest.approx(variance(layer.weight), rel=0.2)
+    with pytest.raises(SetupError, match="for the ResNets"):
+        Backbone("cnn", init="conv_default")
+
+
+def test_the_network_of_pfl_research_has_its_published_size():
+    assert (
+        sum(parameter.numel() for parameter in Supervised(Backbone("pfl_cnn"), 10).parameters()) == 1_626_442
+    )

@@ -16,6 +16,8 @@ from tests.tiny import assert_same, differences, rows_of, stored
 
 STOPPED = Path(__file__).with_name("stopped")
 NAMES = json.loads(Path(__file__).with_name("names.json").read_text())
+# The settings that docs/stability.md gives for continuing a run of a preset that has since been corrected.
+AS_RELEASED = {f"experiment=fedema_cifar{classes}": {"backbone.init": None} for classes in (10, 100)}
 
 
 @pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*began from other initial weights")
@@ -54,6 +56,6 @@ def test_every_choice_and_preset_keeps_its_folder_and_its_target():
     catalogue = Catalogue()
     for word, released in NAMES.items():
         group, choice = word.split("=")
-        settings = load_settings({group: choice}, catalogue)
+        settings = load_settings({group: choice, **AS_RELEASED.get(word, {})}, catalogue)
         assert run_folder(settings).name == released["folder"], word
         assert "target" not in released or settings[group]["_target_"] == released["target"], word

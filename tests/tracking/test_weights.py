@@ -10,7 +10,7 @@ from flight.aggregators import Local
 from flight.evaluation.encoders import SavedEncoder
 from flight.models import Backbone, SimCLR, Supervised
 from flight.runfolder.weights import save_model
-from flight.tracking import SaveEncoder, load_model
+from flight.tracking import SaveEncoder, load_weights
 from tests.tiny import Net, assert_same, copied, encoder_model, federation, pictures, under
 
 
@@ -76,11 +76,11 @@ def test_a_file_holds_extra_state_and_the_buffers_that_state_dict_leaves_out(
 
     monkeypatch.setattr("flight.runfolder.weights._MOST_IN_METADATA", room)
     save_model(path := tmp_path / "model.safetensors", Stateful(extra, torch.arange(3.0)), 1)
-    load_model(loaded := Stateful(None, torch.zeros(3)), path)
+    load_weights(loaded := Stateful(None, torch.zeros(3)), path)
     assert_same([loaded.extra, loaded.head.shift], [extra, torch.arange(3.0)])
     assert "head.shift" not in loaded.state_dict().keys() | load_file(path).keys()
     with pytest.raises(SetupError, match="does not fit"):
-        load_model(Net(), path)
+        load_weights(Net(), path)
 
 
 def test_a_backbone_that_its_architecture_does_not_rebuild_is_refused(tmp_path):

@@ -1,0 +1,106 @@
+"""What `local.loop=auto` chooses. Only the choice is made here, so a GPU need not exist."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import ConcatDataset
+
+import flight
+from flight import ClientRule, LocalTraining, SetupError
+from flight.aggregators import FedDyn
+from flight.client.choice import choose_loop
+from flight.models import BYOL, Backbone, Optimizer, Supervised
+from flight.rules import FedEMA
+from tests.tiny import Net, assert_same, encoder_model, federation, images, outcome, summary_of
+
+
+class Lean(Net):
+    fastest_loop = "lean"
+
+
+class OwnBackbone(nn.Flatten):
+    width = 64
+
+
+class NeedsClosure(torch.optim.SGD):
+    def step(self, closure):
+        return super().step(closure)
+
+
+def rule(**members):
+    return type("Mine", (ClientRule,), members)()
+
+
+def classifier(backbone=None, **options):
+    return Supervised(backbone or Backbone("mlp", channels=1, size=8, widths=[4]), 3, **options)
+
+
+def with_own_layer():
+    model = classifier()
+    model.backbone.net.append(OwnBackbone())
+    return model
+
+
+def sends(*_):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "on_cpu", "on_gpu"),
+    [
+        (encoder_model(), {"rules": [FedEMA()], "aggregator": FedDyn()}, "lean", "graph"),
+        (classifier(optimizer=Optimizer("adam")), {}, "lean", "lean"),
+        (lambda client: classifier(), {}, "lean", "lean"),
+        (classifier(), {"make": lambda *given: ConcatDataset([images(*given)])}, "lean", "lean"),
+        (Lean(), {}, "lean", "lean"),
+        (classifier(type("Safe", (OwnBackbone,), {"fastest_loop": "graph"})()), {}, "lean", "graph"),
+        (classifier(), {"rules": [rule(on_send=sends, fastest_loop="lean")]}, "lean", "lean"),
+        (Net(), {}, "lightning", "lightning"),
+        (type("Heir", (Lean,), {})(), {}, "lightning", "lightning"),
+        (encoder_model(type("Heir", (BYOL,), {})), {}, "lightning", "lightning"),
+        (classifier(OwnBackbone()), {}, "lightning", "lightning"),
+        (with_own_layer(), {}, "lightning", "lightning"),
+        (classifier(augment=torch.sin), {}, "lightning", "lightning"),
+        (classifier(optimizer=torch.optim.LBFGS), {}, "lightning", "lightning"),
+        (classifier(optimizer=NeedsClosure), {}, "lightning", "lightning"),
+        (classifier(), {"rules": [rule(on_send=sends)]}, "lightning", "lightning"),
+        (encoder_model(), {"rules": [type("Heir", (FedEMA,), {})()]}, "lightning", "lightning"),
+        (lambda client: Net() if client == 2 else Lean(), {}, "lightning", "lightning"),
+    ],
+)
+def test_the_fastest_loop_that_every_part_allows(model, options, on_cpu, on_gpu):
+    plan = federation(model, **{"make": images, **options}, local={"loop": "auto"}).check(1).plan
+    assert plan.local.loop == on_cpu
+    assert choose_loop(replace(plan, local=LocalTraining()), torch.device("cuda")).local.loop == on_gpu
+
+
+def test_loss_scaling_gets_the_trainer():
+    plan = federation(classifier(), make=images).check(1).plan
+    scaled = replace(plan, local=LocalTraining(), precision="16-mixed")
+    assert choose_loop(scaled, torch.device("cuda")).local.loop == "lightning"
+
+
+@pytest.mark.parametrize("optimizer", [Optimizer(), torch.optim.LBFGS])
+def test_the_default_gives_the_trainers_bits(optimizer):
+    model = classifier(optimizer=optimizer)
+    assert LocalTraining().loop == "auto"
+    auto, real = (
+        federation(model, make=images, local={"loop": loop}).fit(2) for loop in ("auto", "lightning")
+    )
+    assert_same(outcome(auto), outcome(real))
+
+
+def test_the_choice_is_printed_with_its_reason_and_recorded(tmp_path, capsys):
+    words = "model=supervised data.limit=50 rounds=1 wandb.mode=disabled progress=false accelerator=cpu"
+    flight.build([*words.split(), f"output={tmp_path}"]).fit()
+    assert "Training on cpu with local.loop=lean." in capsys.readouterr().err
+    assert (summary_of(tmp_path)["device"], summary_of(tmp_path)["loop"]) == ("cpu", "lean")
+    federation(local={"loop": "auto"}, progress=True).fit(1)
+    assert "local.loop=lightning. Net does not declare" in capsys.readouterr().err
+
+
+def test_a_misspelt_declaration_is_refused():
+    with pytest.raises(SetupError, match="Did you mean graph"):
+        federation(type("Odd", (Net,), {"fastest_loop": "grahp"})(), local={"loop": "auto"}).fit(1)
