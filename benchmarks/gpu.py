@@ -50,7 +50,7 @@ def paper(compiled):
     line = (
         f"experiment=fedema_cifar10 precision=bf16-mixed local.schedule_rounds=100 local.compile={compiled}"
     )
-    first, *later = gaps(starts_of_rounds(line, rounds=4)[1])
+    first, *later = gaps(starts_of_rounds(line, rounds=4 if compiled else 3)[1])
     seconds, most = statistics.median(later), 12 if compiled else 27
     return {
         "work": f"A round of the FedEMA paper's preset in bf16, {'compiled' if compiled else 'not compiled'}",

@@ -102,7 +102,9 @@ def _optimizer(model: Any) -> Any:
     """With its schedulers, or None if the module needs a visit to make it. It is then checked in the first."""
     try:
         return optimizer_and_schedulers(model)
-    except RuntimeError:
+    except SetupError:
+        raise
+    except Exception:
         return None
 
 
