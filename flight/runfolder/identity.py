@@ -6,9 +6,20 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from flight.core.batches import fingerprint, inherited_fingerprint, outgrew_fingerprint
-from flight.core.describe import content_hash, describe, stored_name
+from flight.core.describe import (
+    Describer,
+    abridged,
+    beside,
+    content_hash,
+    describe,
+    layer_attributes,
+    outline,
+    stored_name,
+)
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
 from flight.runfolder.settings import differences, essential
@@ -21,9 +32,35 @@ _BASE_ATTRIBUTES = frozenset(vars(LightningModule()))
 
 
 def describe_module(model: LightningModule) -> dict[str, Any]:
-    """A module's name, hyperparameters, plain attributes, layers and optimiser settings."""
+    """A module's name, hyperparameters, public attributes, layers and optimiser settings."""
+    # The values of its tensors are where a run starts from, and no setting. So are those of a module among the
+    # hyperparameters, from which it was built.
+    built_from = [model, *(value for value in model.hparams.values() if isinstance(value, nn.Module))]
+    parts = [part for root in built_from for part in (*root.modules(), *named_tensors(root).values())]
+    within = Describer(parts, known_kind=type(model))
+    hyperparameters, attributes = (within(values) for values in _public(model))
+    found = {**_structure(model), "optimizer": within(_optimizer(model, functions=True))}
+    if inside := _inside_layers(model, within):
+        found["layer_settings"] = abridged(inside)
+    return beside(beside(hyperparameters, attributes), found)
+
+
+def outline_module(model: LightningModule) -> dict[str, Any]:
+    """The same as version 0.1.0 recorded it."""
+    hyperparameters, attributes = _public(model)
+    optimizer = _optimizer(model, functions=False)
+    return outline({**hyperparameters, **attributes, **_structure(model), "optimizer": optimizer})
+
+
+def _public(model: LightningModule) -> list[dict[str, Any]]:
     attributes = {key: value for key, value in vars(model).items() if key not in _BASE_ATTRIBUTES}
-    public = {key: value for key, value in {**model.hparams, **attributes}.items() if not key.startswith("_")}
+    return [
+        {key: value for key, value in values.items() if not key.startswith("_")}
+        for values in (model.hparams, attributes)
+    ]
+
+
+def _structure(model: LightningModule) -> dict[str, str]:
     shapes = [
         (name, tuple(t.shape), str(t.dtype), t.requires_grad) for name, t in named_tensors(model).items()
     ]
@@ -34,19 +71,29 @@ def describe_module(model: LightningModule) -> dict[str, Any]:
         )
         for layer in list(model.modules())[1:]
     ]
-    found = {
-        "name": stored_name(type(model)),
-        "layers": content_hash(shapes, layers),
-        "optimizer": _optimizer(model),
-    }
-    return describe({**public, **found})
+    return {"name": stored_name(type(model)), "layers": content_hash(shapes, layers)}
 
 
 def _is_setting(key: str, value: Any) -> bool:
     return not key.startswith("_") and isinstance(value, bool | int | float | str | tuple)
 
 
-def _optimizer(model: LightningModule) -> Any:
+def _inside_layers(model: LightningModule, within: Describer) -> dict[str, Any]:
+    """The layers' settings that their hash does not cover. Most modules have none."""
+    found = {}
+    for path, layer in list(model.named_modules())[1:]:
+        base = _BASE_ATTRIBUTES if isinstance(layer, LightningModule) else ()
+        values = layer_attributes(layer) | ({"hparams": layer.hparams} if base else {})
+        for key, value in values.items():
+            described = None if key in base else within(value)
+            if described not in (None, [], {}) and not (
+                _is_setting(key, value) and described == outline(value)
+            ):
+                found[f"{path}.{key}"] = described
+    return found
+
+
+def _optimizer(model: LightningModule, functions: bool) -> Any:
     def reduced(value: Any) -> Any:
         if hasattr(value, "param_groups"):
             groups = [{k: v for k, v in group.items() if k != "params"} for group in value.param_groups]
@@ -55,7 +102,10 @@ def _optimizer(model: LightningModule) -> Any:
             return {key: reduced(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [reduced(item) for item in value]
-        return {"name": type(value).__name__, **value.state_dict()} if hasattr(value, "state_dict") else value
+        if not hasattr(value, "state_dict"):
+            return value
+        left_out = {key: item for key, item in vars(value).items() if functions and _holds_function(item)}
+        return {"name": type(value).__name__, **value.state_dict(), **reduced(left_out)}
 
     try:
         return reduced(model.configure_optimizers())
@@ -63,17 +113,29 @@ def _optimizer(model: LightningModule) -> Any:
         return None
 
 
-def identity(
-    config: Mapping[str, Any], data: Sequence[Any], scored: Mapping[str, Sequence[Any]]
-) -> dict[str, Any]:
-    """Flat settings, with fingerprints of the clients' data and of each kind of evaluation data."""
+def _holds_function(value: Any) -> bool:
+    """A scheduler's `state_dict` leaves its functions out."""
+    if isinstance(value, list | tuple):
+        return any(map(_holds_function, value))
+    return (
+        any(map(_holds_function, vars(value).values())) if isinstance(value, LRScheduler) else callable(value)
+    )
+
+
+def fingerprints(data: Sequence[Any], scored: Mapping[str, Sequence[Any]]) -> dict[str, str]:
+    """Of the clients' data, and of each kind of evaluation data."""
     sets = {"clients' data": data, **{_SCORED + name: parts for name, parts in scored.items()}}
     prints = {name: content_hash(*map(inherited_fingerprint, parts)) for name, parts in sets.items()}
     for name, parts in sets.items():
         prints[name + _SERVED] = content_hash(
             [outgrew_fingerprint(part) and fingerprint(part) for part in parts]
         )
-    return describe({**essential(config, without=_NOT_COMPARED), **prints})
+    return prints
+
+
+def identity(config: Mapping[str, Any], prints: Mapping[str, str]) -> dict[str, Any]:
+    """Described settings under dotted keys, with the data's fingerprints."""
+    return {**essential(config, without=_NOT_COMPARED), **prints}
 
 
 def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
@@ -84,7 +146,8 @@ def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
         listed = "".join(f"\n  {line}" for line in lines)
         raise SetupError(
             f"{folder} holds a run with other settings or data:{listed}\n"
-            "Go back to those to continue it, or name another `output` to start a new run."
+            "Go back to those to continue it, or name another `output` to start a new run. "
+            "To replace it, use overwrite=True or --overwrite."
         )
 
 
