@@ -1,34 +1,66 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from flight.errors import RunError
+
 PARTIAL = ".partial"
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+ONLY_FROM_WRITES = (*_FULL, errno.EFBIG, errno.EROFS)
+
+
+class WriteError(OSError, RunError):
+    """A file could not be written. It is made as an OSError is, from a number, a reason and a path."""
+
+    def __str__(self) -> str:
+        place = f" to {self.filename}" if self.filename else ""
+        if self.errno in _FULL:
+            return f"The disk is full: cannot write{place} ({self.strerror}). Free some space."
+        return (
+            f"Cannot write{place}: {self.strerror}. Check the disk, the permissions and any limit on files."
+        )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Have any failure of the system in the block name the file."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), str(path)) from error
 
 
 def write_atomic(path: Path, content: bytes | str) -> None:
     """Replace `path` so that, even after a power cut, it holds the old content or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
-    try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(path.parent)
 
 
 def sync(path: Path) -> None:
     """Force a file, or a folder's list of names, on to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from flight.core.codec import copy_to, count_bytes, decode, pieces, tensors_in
 from flight.errors import RunError, SetupError
-from flight.files import sync
+from flight.files import sync, writing
 
 OWN = "own"  # the part that a client takes into its visits; callbacks name their own parts
 _ENTRY_OVERHEAD = 1024  # so that entries without tensors fill the cache too
@@ -163,11 +163,12 @@ class ClientStore:
 
     def _write_file(self, key: str, round: int, value: Any) -> int:
         content, checksum = pieces(value), 0
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self.path(key, round).open("wb") as file:
-            for piece in content:
-                file.write(piece)
-                checksum = zlib.crc32(piece, checksum)
+        with writing(path := self.path(key, round)):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                for piece in content:
+                    file.write(piece)
+                    checksum = zlib.crc32(piece, checksum)
         return checksum
 
 
