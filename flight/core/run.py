@@ -1,18 +1,20 @@
 """What is fixed about a run, and what changes as it goes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from lightning import LightningModule
+from torch import Tensor
 
 from flight.core.local import LocalTraining
 from flight.core.messages import Job
 from flight.core.sharing import auxiliary_names
 from flight.core.store import ClientStore
-from flight.core.visit import PRIVATE
+from flight.core.visit import EXTRA, PRIVATE
 from flight.core.weights import Weights, named_tensors
 
 
@@ -102,6 +104,7 @@ class Run:
         rows: One row of metrics for each completed round, from round 0.
         summary: Entries that callbacks add to summary.json.
         status: "running", "finished", "interrupted" or "failed".
+        idle_rounds: The numbers of the rounds that changed no weight.
     """
 
     plan: Plan
@@ -115,18 +118,45 @@ class Run:
     summary: dict[str, Any] = field(default_factory=dict)
     status: str = "running"
     stop_reason: str | None = None
+    idle_rounds: list[int] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
         return self.stop_reason is not None or len(self.rows) > self.plan.rounds
 
+    @property
+    def lacks_last_scores(self) -> bool:
+        """True if the run was stopped between two evaluations, and is now to end there."""
+        return self.done and "time/evaluation" not in self.rows[-1]
+
+    def idleness(self) -> dict[str, Any]:
+        """How many of the completed rounds changed no weight, and whether any did."""
+        played = len(self.rows) - 1
+        idle = sum(number <= played for number in self.idle_rounds)
+        return {"idle_rounds": idle, "trained": not 0 < played == idle}
+
+    def evaluated_weights(self, client: int | None) -> Weights:
+        """What the server gives to the model that is scored for a client, or under None to the global one."""
+        aggregator = self.plan.aggregator
+        return aggregator.evaluated_weights(client if aggregator.per_client else None, self)
+
+    def evaluated_state(self, client: int | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """That model's tensors by name, which are read-only, and a copy of its extra state by layer."""
+        own = {} if client is None else self.store.get(client) or {}
+        return {**own.get(PRIVATE, {}), **self.evaluated_weights(client)}, deepcopy(own.get(EXTRA, {}))
+
     def evaluated_model(self, client: int | None = None) -> LightningModule:
-        """A new module on the CPU, in evaluation mode: the global model, or a client's with its own tensors."""
-        model = self.plan.new_model(client or 0)
-        own = {} if client is None else (self.store.get(client) or {}).get(PRIVATE, {})
-        tensors = named_tensors(model)
-        with torch.no_grad():
-            for name, value in {**own, **self.plan.aggregator.evaluated_weights(client, self)}.items():
-                tensors[name].copy_(value)
-        model.eval()  # a module's own `train` often returns nothing
-        return model
+        """A new module on the CPU, in evaluation mode: the global model, or a client's with its own state."""
+        return loaded(self.plan.new_model(client or 0), *self.evaluated_state(client))
+
+
+def loaded(model: LightningModule, values: Mapping[str, Tensor], extra: Mapping[str, Any]) -> LightningModule:
+    """An untrained module, made ready as for scoring."""
+    tensors = named_tensors(model)
+    with torch.no_grad():
+        for name, value in values.items():
+            tensors[name].copy_(value)
+    for path, state in extra.items():
+        model.get_submodule(path).set_extra_state(state)
+    model.eval()  # a module's own `train` often returns nothing
+    return model
