@@ -127,6 +127,10 @@ class Weights(Mapping[str, Tensor]):
                     "Give all clients the same shared layers, or list this one in `private_modules`."
                 )
 
+    def mark(self) -> Tensor:
+        """A checksum of `flat` for the price of one pass. It stays on the device, so nothing waits for it."""
+        return self.flat.contiguous().view(torch.int32).sum()
+
     @property
     def nbytes(self) -> int:
         return self.flat.nbytes + sum(t.nbytes for t in self.buffers.values())
