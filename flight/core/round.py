@@ -6,6 +6,7 @@ from io import BytesIO
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from flight.core import seeding
 from flight.core.codec import count_bytes
@@ -51,6 +52,7 @@ class Round:
         self.faulty: set[int] = set()
         self.pictures: dict[str, bytes] = {}
         self.bytes_down = self.bytes_up = 0
+        self.marks_sent: dict[int, Tensor] = {}  # of the weights of clients that did not get the global ones
         self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)
 
     @property
@@ -110,6 +112,8 @@ class Round:
             client = clients[index]
             weights, messages = run.plan.aggregator.weights_for(client, run), self._messages.pop(client, {})
             self.bytes_down += weights.nbytes + count_bytes(messages)
+            if weights is not run.weights and len(weights.flat):
+                self.marks_sent[client] = weights.mark()
             return Job(self.number, client, weights, run.store.held(client) or {}, messages)
 
         costs = [1 if run.plan.local.steps else run.plan.sizes[client] for client in clients]
@@ -123,11 +127,11 @@ class Round:
         position = next((i for i, known in enumerate(run.plan.rules) if known is rule), None)
         if position is None:
             raise SetupError(f"Workers do not know this {type(rule).__name__}: return it from `rules()`.")
-        common = None if run.plan.aggregator.per_client else run.plan.aggregator.evaluated_weights(None, run)
+        common = None if run.plan.aggregator.per_client else run.evaluated_weights(None)
 
         def job(index: int) -> Job:
             client, message = tasks[index]
-            weights = run.plan.aggregator.evaluated_weights(client, run) if common is None else common
+            weights = run.evaluated_weights(client) if common is None else common
             if not self.evaluating:
                 self.bytes_down += weights.nbytes + count_bytes(message)
             state = {} if client is None else run.store.held(client) or {}

@@ -1,8 +1,10 @@
 """One round. It names no algorithm: everything particular happens in callbacks and rules."""
 
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update
 from flight.core.codec import copy_to
@@ -11,6 +13,7 @@ from flight.core.finite import acceptable, is_finite
 from flight.core.rule import overrides
 from flight.core.store import OWN
 from flight.errors import RunError, SetupError, check_range
+from flight.server.idling import Movement
 
 
 @dataclass
@@ -20,6 +23,7 @@ class RoundLoop:
     aggregator: Aggregator
     callbacks: Sequence[Callback]
     exclude_non_finite: bool
+    _warned_of_idling = False
 
     def play(self) -> Round:
         """Play the next round. Round 0 only evaluates."""
@@ -38,15 +42,30 @@ class RoundLoop:
             self._evaluate(round)
         return round
 
+    def score_last(self) -> Round:
+        """Evaluate the last round that was played, which did not know that it would be the last."""
+        run, (*earlier, last), reason = self.run, self.run.rows, self.run.stop_reason
+        round = Round(run, last["round"])
+        round.row, run.rows = dict(last), earlier  # as the callbacks would have found them
+        try:
+            self._evaluate(round)
+        finally:
+            run.rows, run.stop_reason = [*earlier, last], reason
+        return round
+
+    @cached_property
+    def _personal(self) -> bool:
+        return self.run.plan.personal
+
     def _train(self, round: Round) -> None:
-        run, started = self.run, time.perf_counter()
+        run, started, movement = self.run, time.perf_counter(), Movement(round, self._personal)
         round.cohort = self._sample(round)
         for callback in self.callbacks:
             callback.on_round_start(round)
         updates = round.visits()
         for callback in self.callbacks:
             updates = callback.transform_updates(updates, round)
-        updates = self._accept(updates, round)
+        updates = self._accept(updates, round, movement)
         weights = self.aggregator.aggregate(updates, round)
         for _ in updates:  # clients train even if the aggregator does not look at them
             pass
@@ -57,7 +76,15 @@ class RoundLoop:
                 )
             run.weights = weights
         self._after_aggregate(round)
+        if not movement.changed_weights():
+            self._note_idle(round, movement.cause())
         round.log("time/round", time.perf_counter() - started)
+
+    def _note_idle(self, round: Round, cause: str) -> None:
+        self.run.idle_rounds.append(round.number)
+        if not self._warned_of_idling:
+            self._warned_of_idling, place = True, f" of {self.run.folder}" if self.run.folder else ""
+            warnings.warn(f"Round {round.number}{place} changed no weight: {cause}", stacklevel=2)
 
     def _sample(self, round: Round) -> dict[int, float]:
         name = type(self.sampler).__name__
@@ -69,7 +96,7 @@ class RoundLoop:
             raise SetupError(f"{name} gave no client any weight in round {round.number}.")
         return cohort
 
-    def _accept(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
+    def _accept(self, updates: Iterator[Update], round: Round, movement: Movement) -> Iterator[Update]:
         """Let the finite updates through, and keep their clients' new state."""
         run, accepted, rejected = self.run, round.accepted, round.rejected
         transformed = any(overrides(callback, Callback, "transform_updates") for callback in self.callbacks)
@@ -84,6 +111,7 @@ class RoundLoop:
                     )
                 rejected.append(update.client)
                 continue
+            movement.see(update)
             if update.state or run.store.held(update.client):
                 run.store.put(update.client, OWN, update.state, copy=False)
             accepted.append(update.client)
