@@ -1,5 +1,6 @@
 """The server's half of a method, and everything that watches a run."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,11 +28,14 @@ class Callback(Described):
 
     @property
     def affects_results(self) -> bool:
-        """If true, a run is resumed only with the same callback and arguments."""
-        return overrides(self, Callback, "transform_updates")
+        """If true, a run is resumed only with the same callback and arguments.
+
+        By default it is true if the callback transforms updates, or supplies a rule that takes part in training.
+        """
+        return _acts(self, self.rules())
 
     def rules(self) -> Sequence[ClientRule]:
-        """The client rules that this callback needs. Called once per `fit`, before `setup`."""
+        """The client rules that this callback needs. `fit` asks once, before `setup`."""
         return ()
 
     def setup(self, run: Run) -> None:
@@ -71,6 +75,25 @@ class Callback(Described):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave. Its tensors arrive on the run's device."""
+
+
+_ONLY_WATCH = ("setup", "state_bytes", "on_query")  # the hooks of a rule that cannot change a result
+
+
+def decides(callback: Callback, rules: Sequence[ClientRule]) -> bool:
+    """`callback.affects_results`, given the rules that it has supplied already."""
+    by_default = inspect.getattr_static(callback, "affects_results") is vars(Callback)["affects_results"]
+    return _acts(callback, rules) if by_default else callback.affects_results
+
+
+def _acts(callback: Callback, rules: Sequence[ClientRule]) -> bool:
+    hooks = [
+        name
+        for name, member in vars(ClientRule).items()
+        if inspect.isfunction(member) and not name.startswith("_") and name not in _ONLY_WATCH
+    ]
+    trains = any(overrides(rule, ClientRule, hook) for rule in rules for hook in hooks)
+    return trains or overrides(callback, Callback, "transform_updates")
 
 
 class Sampler(Callback, ABC):

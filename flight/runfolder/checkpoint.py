@@ -18,7 +18,7 @@ from flight.core import Weights
 from flight.core.codec import decode, encode
 from flight.core.store import ClientStore, Files
 from flight.errors import RunError, SetupError
-from flight.files import PARTIAL, write_atomic, write_json
+from flight.files import write_atomic, write_json
 from flight.runfolder.layout import FORMAT, INITIAL
 
 KEPT = 2
@@ -36,6 +36,10 @@ class Checkpoint:
     summary: dict[str, Any]
     identity: dict[str, Any]
     environment: dict[str, Any]
+    # Version 0.1.0 wrote none of the following.
+    owners: dict[str, str] | None = None  # under the name of each callback's state, a hash of its arguments
+    idle_rounds: list[int] | None = None
+    in_outline: bool = True  # whether `identity` has most objects by their name alone
 
 
 class Checkpoints:
@@ -107,7 +111,7 @@ class Checkpoints:
             store.path(key, version[0]) for files in self._kept.values() for key, version in files.items()
         }
         wanted.update(self._path(round, "safetensors") for round in self._kept)
-        patterns = ("clients/*.safetensors", "round-*.safetensors", f".*{PARTIAL}")
+        patterns = ("clients/*.safetensors", "round-*.safetensors")
         _unlink(path for pattern in patterns for path in self.folder.glob(pattern) if path not in wanted)
 
     def _read(self, round: int) -> Checkpoint:
