@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from flight.federation import Federation
     from flight.server.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Aggregator",
     "Callback",

@@ -1,45 +1,106 @@
 """What a run records of how it was made."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from lightning import LightningModule
 
-from flight.core.describe import content_hash, describe
+from flight.core import Callback, ClientRule
+from flight.core.callback import decides
+from flight.core.describe import content_hash, describe, outline
 from flight.core.hardware import numerics
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
-from flight.runfolder.identity import describe_module, identity
-from flight.runfolder.settings import INCIDENTAL, Composed
+from flight.runfolder import sources
+from flight.runfolder.identity import describe_module, fingerprints, identity, outline_module
+from flight.runfolder.settings import INCIDENTAL, Composed, flatten
+from flight.runfolder.states import Owners, owners_of
 from flight.server import planning
 from flight.server.arguments import Arguments
+
+# A run may itself change an object that it was given, such as a list that a callback fills. That is no new setting.
+# For each folder, this has such objects' descriptions at the end of the last `fit`, and as the run began.
+_drifted: dict[Path, dict[Any, tuple[Any, Any]]] = {}
 
 
 @dataclass
 class Provenance:
     given: Arguments
+    supplied: Sequence[Sequence[ClientRule]]  # by each callback
     modules: planning.Modules
     device: torch.device
     precision: str
     rounds: int
 
     def config(self, schedule_rounds: int | None = None) -> dict[str, Any]:
-        given = self.given
-        config = describe(given.config if isinstance(given.config, Composed) else self._described)
-        if given.local.schedule_ends and isinstance(config.get("local"), dict):
+        return self._completed(describe(self._settings), schedule_rounds)
+
+    def _completed(self, config: dict[str, Any], schedule_rounds: int | None = None) -> dict[str, Any]:
+        if self.given.local.schedule_ends and isinstance(config.get("local"), dict):
             config["local"]["schedule_rounds"] = None if schedule_rounds == self.rounds else schedule_rounds
-        return {**config, "rounds": self.rounds, "seed": given.seed}
+        return {**config, "rounds": self.rounds, "seed": self.given.seed}
 
     @cached_property
-    def _described(self) -> dict[str, Any]:
+    def deciding(self) -> list[Callback]:
+        """The callbacks that affect results, the sampler and the aggregator first."""
+        pairs = list(zip(self.given.callbacks, self.supplied, strict=True))[2:]
+        return [
+            *self.given.callbacks[:2],
+            *(callback for callback, rules in pairs if decides(callback, rules)),
+        ]
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        if isinstance(self.given.config, Composed):
+            return self.given.config
+        settings = {key: value for key, value in self._at_start.items() if isinstance(key, str)}
+        return settings | {"model": self._with_other_clients(settings["model"], describe_module)}
+
+    @property
+    def owners(self) -> Owners:
+        return {key[0]: value for key, value in self._at_start.items() if isinstance(key, tuple)}
+
+    @cached_property
+    def _at_start(self) -> dict[Any, Any]:
+        parts, folder = self._parts(), self.given.output
+        for key, (end, start) in _drifted.get(folder.resolve(), {}).items() if folder else ():
+            if parts.get(key) == end:
+                parts[key] = start
+        return parts
+
+    def _parts(self) -> dict[Any, Any]:
+        """The objects' descriptions as they are now, and under (name,) the hash of each state's owner."""
+        owners: dict[Any, Any] = {(name,): value for name, value in owners_of(self.given.callbacks).items()}
+        if isinstance(self.given.config, Composed):
+            return owners
+        return describe(self._described(describe_module(self.modules(0)), self.deciding[2:])) | owners
+
+    def forget_drift(self) -> None:
+        """A new run begins in the folder."""
+        assert self.given.output is not None
+        _drifted.pop(self.given.output.resolve(), None)
+
+    def note_drift(self) -> None:
+        assert self.given.output is not None
+        start, end = self._at_start, self._parts()
+        changed = {key: (end[key], start[key]) for key in start.keys() & end.keys() if end[key] != start[key]}
+        _drifted[self.given.output.resolve()] = changed
+
+    def _with_other_clients(self, model: dict[str, Any], tell: Callable[[Any], Any]) -> dict[str, Any]:
+        if self.modules.same:
+            return model
+        others = (tell(self.modules(client)) for client in range(1, len(self.given.data)))
+        return {**model, "other_clients": content_hash(*others)}
+
+    def _described(self, model: dict[str, Any], deciding: Sequence[Callback]) -> dict[str, Any]:
         given = self.given
-        deciding = [callback for callback in given.callbacks[2:] if callback.affects_results]
         stops_early = any(isinstance(callback, EarlyStopping) for callback in deciding)
-        model = describe_module(self.modules(0))
-        if not self.modules.same:
-            others = (describe_module(self.modules(client)) for client in range(1, len(given.data)))
-            model["other_clients"] = content_hash(*others)
         described = {
             "model": model,
             "aggregator": given.aggregator,
@@ -62,9 +123,32 @@ class Provenance:
         return {**described, **given.config}
 
     @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return fingerprints(self.given.data, self.given.scored)
+
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What must be equal for a run to continue."""
-        return identity(self.config(), self.given.data, self.given.scored)
+        return identity(self.config(), self._fingerprints)
+
+    def identity_in_outline(self) -> dict[str, Any]:
+        """The same as version 0.1.0 recorded it, which did not look at the rules that a callback supplies."""
+        given, settings = self.given, self.given.config
+        if not isinstance(settings, Composed):
+            model = self._with_other_clients(outline_module(self.modules(0)), outline_module)
+            settings = self._described(model, [each for each in given.callbacks[2:] if decides(each, ())])
+        return identity(self._completed(outline(settings)), self._fingerprints)
+
+    def code(self, model: LightningModule) -> dict[str, Any]:
+        """The record of the user's own code, given client 0's module."""
+        given, deciding = self.given, [*self.deciding, *self.given.rules, model, self.given.local]
+        for callback, rules in zip(given.callbacks, self.supplied, strict=True):
+            deciding += rules if any(callback is each for each in self.deciding) else ()
+        # A function that makes modules leads to the classes of all clients. One data set stands for its class.
+        deciding += [] if self.modules.same else [given.model]
+        data = {type(each): each for sets in (*given.scored.values(), given.data) for each in sets}
+        deciding += _targets(given.config)
+        return sources.record(deciding, data.values(), [*given.callbacks, *self.supplied])
 
     def environment(self) -> dict[str, Any]:
         """What may change on the way, at the price of other rounding."""
@@ -75,3 +159,13 @@ class Provenance:
     def agreed(self) -> dict[str, Any]:
         """What all ranks must have in common."""
         return {**self.identity, **self.environment()}
+
+
+def _targets(config: Mapping[str, Any]) -> Iterator[Any]:
+    """The classes and functions that config files name."""
+    for key, path in flatten(config).items() if isinstance(config, Composed) else ():
+        if key.endswith("._target_"):
+            with suppress(
+                ImportError, AttributeError, ValueError
+            ):  # of a section that this run does not build
+                yield resolve_name(path)

@@ -14,6 +14,7 @@ from flight.core import Callback, Run
 from flight.errors import SetupError, check_choice
 from flight.files import write_json
 from flight.runfolder import layout
+from flight.runfolder.history import BEGAN_UNDER
 from flight.runfolder.record import DIRECTIONS, TRAINED_ON
 from flight.runfolder.settings import digest
 from flight.tracking import offline
@@ -85,7 +86,11 @@ class WandbTracker(Callback):
             self._session.define_metric("*", step_metric="round")
             self._session.summary.update({"status": "running", "source": run.summary.get("source")})
             self._sent = self._already_sent(run)
-            for row in run.rows:  # those that a killed process had saved but not yet sent
+            stored = run.rows
+            if run.lacks_last_scores:  # that row is about to come again, with its scores
+                stored = run.rows[:-1]
+                self._sent.discard(len(stored))
+            for row in stored:  # those that a killed process had saved but not yet sent
                 self.on_row(row, run)
 
     def on_row(self, row: Mapping[str, Any], run: Run) -> None:
@@ -109,7 +114,8 @@ class WandbTracker(Callback):
         with self._guarded():
             best = run.summary.get("best")
             ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
-            ending |= {key: run.summary[key] for key in (DIRECTIONS, TRAINED_ON) if key in run.summary}
+            copied = (DIRECTIONS, TRAINED_ON, BEGAN_UNDER)
+            ending |= run.idleness() | {key: run.summary[key] for key in copied if key in run.summary}
             self._session.summary.update({**ending, **({"best": best} if best else {})})
             if self.artifact and run.status == "finished" and run.folder is not None:
                 weights = run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL)
