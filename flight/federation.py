@@ -10,7 +10,7 @@ from lightning import LightningModule
 from flight.aggregators import FedAvg
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Run, Sampler
 from flight.core.hardware import Hardware
-from flight.errors import SetupError, check_choice, check_count
+from flight.errors import SetupError, check_choice, check_count, check_flag
 from flight.evaluation.defaults import default_monitors
 from flight.runfolder.settings import Composed
 from flight.samplers import Uniform
@@ -143,10 +143,17 @@ class Federation:
             config=config or {},
         )
 
-    def fit(self, rounds: int) -> Result:
-        """Train until `rounds` rounds are done in all, counting those that `output` holds already."""
+    def fit(self, rounds: int, overwrite: bool = False) -> Result:
+        """Train until `rounds` rounds are done in all, counting those that `output` holds already.
+
+        Args:
+            rounds: With 0, the untrained module is only scored.
+            overwrite: Replace the run in `output` instead of continuing it. That run is kept if this one is
+                refused, and continued if Slurm or torchrun has restarted the job.
+        """
         check_count("rounds", rounds, least=0)
-        return Fitting(self._given, int(rounds)).complete()
+        check_flag("overwrite", overwrite)
+        return Fitting(self._given, int(rounds), overwrite).complete()
 
     def check(self, rounds: int) -> Run:
         """Make the start-up checks of `fit`, and return the run as it is before round 0. `output` is not touched."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from flight import __version__
-from flight.cli.messages import explain, show_warning
+from flight.cli.messages import explain, is_write_error, show_warning
 from flight.errors import FlightError, Interrupted, nearest
 
 COMMANDS = {
@@ -44,10 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = show_warning
             return command.run(args)
     except (FlightError, Interrupted, KeyboardInterrupt) as error:
-        return explain(error)
+        return explain(error, overwrites=words[0] == "train" and args.overwrite)
     except BrokenPipeError:  # as in `flight compare runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        if not is_write_error(error):
+            raise
+        return explain(error)
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 from flight.errors import FlightError, Interrupted, RunError, SetupError
+from flight.files import ONLY_FROM_WRITES, WriteError
 
 
 def say(text: str) -> None:
@@ -16,11 +17,18 @@ def show_warning(message: Any, *_: Any, **__: Any) -> None:
     say(f"Warning: {message}")
 
 
-def explain(error: BaseException) -> int:
+def is_write_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in ONLY_FROM_WRITES
+
+
+def explain(error: BaseException, overwrites: bool = False) -> int:
     """Print an error and return its exit status. Only a fault in code gets a traceback."""
+    if isinstance(error, OSError) and is_write_error(error):
+        error = WriteError(error.errno, error.strerror, error.filename)
     if isinstance(error, Interrupted | KeyboardInterrupt):
         number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
-        say(f"Stopped by {signal.Signals(number).name}. Repeat the command to continue.")
+        again = "Repeat the command without --overwrite" if overwrites else "Repeat the command"
+        say(f"Stopped by {signal.Signals(number).name}. {again} to continue.")
         return 128 + number
     if not isinstance(error, FlightError):
         traceback.print_exception(error)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flight.cli.messages import explain
-from flight.errors import SetupError
+from flight.errors import Interrupted, SetupError
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="sweep over comma lists and ranges, one folder for each cell",
     )
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace the run in the folder instead of continuing it, unless Slurm or torchrun restarted the job",
+    )
     add("--cell", type=int, metavar="INDEX", help="with -m, run only this cell, counting from 0")
     add("--list", action="store_true", help="with -m, list the cells and train nothing")
     add("--show", action="store_true", help="print the settings and each group's choices, and train nothing")
@@ -45,17 +50,24 @@ def run(args: argparse.Namespace) -> int:
         if args.show:
             print(_shown(experiment.settings, args.config_dir))
         else:
-            experiment.fit()
+            _fit(experiment, args.overwrite)
         return 0
     cells = build_sweep(args.settings, args.config_dir, args.cell)
     if not (args.show or args.list):
-        return _sweep(cells)
+        return _sweep(cells, args.overwrite)
     for label, cell in cells.items():
         print(f"{label}  {cell.folder}" if args.list else _shown(cell.settings, args.config_dir))
     return 0
 
 
-def _sweep(cells: dict[str, Any]) -> int:
+def _fit(experiment: Any, overwrite: bool) -> None:
+    from flight.server.final_models import models_unwanted
+
+    with models_unwanted():
+        experiment.fit(overwrite)
+
+
+def _sweep(cells: dict[str, Any], overwrite: bool) -> int:
     from flight.experiment.experiment import tell
 
     labels, failed = list(cells), {}
@@ -63,7 +75,11 @@ def _sweep(cells: dict[str, Any]) -> int:
     for label in labels:
         tell(f"\n{label}")
         try:
-            cells.pop(label).fit()  # and its data leave memory
+            _fit(cells.pop(label), overwrite)  # and its data leave memory
+        except (Interrupted, KeyboardInterrupt):
+            if overwrite and cells:
+                tell(f"Not replaced yet, so any earlier run is still there: {'; '.join(cells)}")
+            raise
         except Exception as error:
             failed[label] = explain(error)
     tell(f"\n{len(labels) - len(failed)} of {len(labels)} cells are finished.")

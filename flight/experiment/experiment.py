@@ -11,7 +11,7 @@ from flight.config import overrides as words
 from flight.config.catalogue import Catalogue
 from flight.config.compose import load_settings
 from flight.config.naming import run_folder
-from flight.errors import SetupError
+from flight.errors import SetupError, check_flag
 from flight.runfolder import layout
 from flight.workers.ranks import find_ranks
 
@@ -49,24 +49,29 @@ class Experiment:
 
         return build_federation(self.settings, self.clients, self.folder)
 
-    def fit(self) -> "Result":
-        """Do what `flight train` does: train or continue the run, then score it by the protocols in `evaluate`."""
+    def fit(self, overwrite: bool = False) -> "Result":
+        """Do what `flight train` does: train or continue the run, then score it by the protocols in `evaluate`.
+
+        Args:
+            overwrite: Replace the run in `folder`, as --overwrite does.
+        """
         from flight.experiment.evaluation.evaluate import evaluate_run
         from flight.runfolder.folder import read_summary
         from flight.tracking.progress import scores_text
 
-        before, federation = read_summary(self.folder), self.federation
+        check_flag("overwrite", overwrite)
+        federation = self.federation
         for line in self.clients.report:
             tell(line)
-        result = federation.fit(self.settings["rounds"])
+        result = federation.fit(self.settings["rounds"], overwrite)
         if not result.is_server:
             return result
         summary = read_summary(self.folder)
-        outcome = "Already finished" if summary == before else "Finished"
+        outcome = "Already finished" if result._was_finished else "Finished"
         reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
-        print(
-            f"{outcome} after {summary['round']} rounds{reason}.  {scores_text(summary['last'])}", flush=True
-        )
+        idle = f", {count} of which changed no weight" if (count := summary.get("idle_rounds")) else ""
+        scores = scores_text(summary["last"])
+        print(f"{outcome} after {summary['round']} rounds{idle}{reason}.  {scores}", flush=True)
         for protocol in self.settings["evaluate"]:
             print(evaluate_run(self.folder, [f"protocol={protocol}"]), flush=True)
         if summary.get("wandb", {}).get("mode") == "offline":

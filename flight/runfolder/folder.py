@@ -4,7 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from flight import __version__
 from flight.core import Run
 from flight.errors import SetupError
-from flight.files import plain, write_atomic, write_json
+from flight.files import PARTIAL, plain, write_atomic, write_json, writing
 from flight.runfolder import layout
 
 HEADLINES = ("val/top1", "test/top1", "knn/top1")
@@ -29,7 +29,7 @@ def claimed(folder: Path) -> Iterator[None]:
         raise SetupError(f"output={folder} is a file. Name a folder.")
     is_new = not folder.exists()
     others = [] if is_new else sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    if others and "flight" not in read_summary(folder).get("versions", {}) and not _has_checkpoints(folder):
+    if others and not holds_run(folder) and not holds_run(folder / layout.REPLACED):
         raise SetupError(
             f"output={folder} is not a run folder, and holds other files ({', '.join(others[:3])}). "
             "They were left as they are. Name a new or an empty folder."
@@ -56,8 +56,36 @@ def claimed(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _has_checkpoints(folder: Path) -> bool:
-    return (folder / layout.CHECKPOINTS / layout.INITIAL).exists()
+def holds_run(folder: Path) -> bool:
+    """Whether flight has written a run to the folder."""
+    written = read_summary(folder).get("versions")
+    signed = isinstance(written, dict) and "flight" in written
+    return signed or (folder / layout.CHECKPOINTS / layout.INITIAL).exists()
+
+
+@contextmanager
+def evaluations_held(folder: Path) -> Iterator[bool]:
+    """Keep `flight evaluate` from writing to the folder. It gives False if that is being done at this moment."""
+    with ExitStack() as stack:
+        free = True
+        try:
+            if (folder / layout.EVALUATIONS_LOCK).exists():
+                stack.enter_context(FileLock(folder / layout.EVALUATIONS_LOCK, timeout=0))
+        except Timeout:
+            free = False
+        yield free
+
+
+def sweep(folder: Path) -> None:
+    """Remove from a claimed folder the files that a kill has left half written."""
+    pattern = f".*{PARTIAL}"
+    places = (layout.CHECKPOINTS, layout.CLIENT_MODELS, layout.ENCODERS, layout.PICTURES, layout.WANDB)
+    found = [*folder.glob(pattern), *(path for place in places for path in (folder / place).rglob(pattern))]
+    if found:
+        with evaluations_held(folder) as free:
+            for path in found:
+                if path.is_file() and (free or not path.name.startswith(f".{layout.EVALUATIONS}.")):
+                    path.unlink(missing_ok=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -98,7 +126,7 @@ def write_rows(folder: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def append_row(folder: Path, row: dict[str, Any]) -> None:
-    with (folder / layout.METRICS).open("a") as file:
+    with writing(path := folder / layout.METRICS), path.open("a") as file:
         file.write(_line(row))
         file.flush()
         os.fsync(file.fileno())
@@ -123,6 +151,7 @@ def summary_of(run: Run, error: str | None = None) -> dict[str, Any]:
         "best": _best(run.rows),
         "stop_reason": run.stop_reason,
         "error": error,
+        **run.idleness(),
         **run.summary,
         "versions": versions(),
     }

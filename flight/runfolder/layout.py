@@ -20,6 +20,7 @@ INITIAL = "initial.safetensors"  # among the checkpoints
 WANDB = "wandb"
 WANDB_LINK = f"{WANDB}/link.json"
 LOCK = ".lock"
+REPLACED = ".replaced"  # the run that is being overwritten, until the new one is under way
 EVALUATIONS_LOCK = ".evaluations.lock"
 PROTECTED = (
     MODEL,

@@ -1,8 +1,8 @@
 """One call of `fit`: prepare the run, start or join the workers, play the rounds and end in good order."""
 
-import errno
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,12 +13,15 @@ from flight.core.codec import copy_to
 from flight.core.hardware import choose_precision, free_bytes
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
+from flight.files import ONLY_FROM_WRITES, WriteError
 from flight.runfolder.archive import Archive
 from flight.runfolder.disk import check_disk
-from flight.runfolder.folder import claimed
+from flight.runfolder.folder import claimed, holds_run, read_summary
+from flight.runfolder.replacing import discard_replaced, recover, replacing
 from flight.runfolder.settings import differences
-from flight.server import planning
+from flight.server import planning, restarts
 from flight.server.arguments import Arguments
+from flight.server.final_models import FinalModels
 from flight.server.provenance import Provenance
 from flight.server.publishing import Publisher
 from flight.server.result import Result
@@ -34,23 +37,25 @@ STATE_SHARE = 0.2  # of a GPU's free memory, for clients' state
 
 
 class Fitting:
-    def __init__(self, given: Arguments, rounds: int) -> None:
-        self.given, self.rounds, self.ranks = given, rounds, find_ranks()
+    def __init__(self, given: Arguments, rounds: int, overwrite: bool = False) -> None:
+        self.given, self.rounds, self.overwrite, self.ranks = given, rounds, overwrite, find_ranks()
+        self._drop_replaced: Callable[[], None] = lambda: None
         if self.ranks.size > 1 and given.workers not in (1, self.ranks.size):
             raise SetupError(
                 f"workers={given.workers}, but {self.ranks.launcher} started {self.ranks.size}. Leave workers unset."
             )
         self.device = given.hardware.device(self.ranks.local_rank)
         self.precision = choose_precision(given.precision, self.device)
-        self.rules = [*given.rules, *(rule for callback in given.callbacks for rule in callback.rules())]
+        supplied = [list(callback.rules()) for callback in given.callbacks]
+        self.rules = [*given.rules, *(rule for rules in supplied for rule in rules)]
         self.modules = planning.Modules(given.model, given.seed, self.rules)
-        self.provenance = Provenance(given, self.modules, self.device, self.precision, rounds)
+        self.provenance = Provenance(given, supplied, self.modules, self.device, self.precision, rounds)
 
     def complete(self) -> Result:
         with signals.handled(), self.given.hardware.applied(self.device), joined(self.ranks) as links:
             if links is not None and links.rank != SERVER:
                 return self._follow(links)
-            with ExitStack() as stack:
+            with _write_errors(self.given.output, self.overwrite), ExitStack() as stack:
                 result = self._lead(links, stack)
             signals.check()  # one that came during the last save must still end a sweep
             return result
@@ -104,8 +109,7 @@ class Fitting:
     def _lead(self, links: Links | None, stack: ExitStack) -> Result:
         given, archive = self.given, None
         if given.output is not None:
-            stack.enter_context(claimed(given.output))
-            archive = Archive(given.output, self.provenance.identity, self.provenance.environment())
+            archive = self._open(given.output, stack)
             if (initial := archive.initial()) is not None and self.modules.start_from(initial):
                 warnings.warn(
                     f"{given.output} began from other initial weights than this module's, and keeps those. "
@@ -115,10 +119,15 @@ class Fitting:
         frozen = archive.schedule_rounds(given.local, self.rounds) if archive else None
         run = self.prepare(frozen, given.output)
         if archive is not None:
-            archive.restore(run, given.callbacks)
+            archive.restore(run)
+            run.summary.update({restarts.LAUNCH: launch} if (launch := restarts.launch()) else {})
+            if run.done:
+                _say_nothing_is_left(run)
             if archive.is_finished(run):
                 run.status = "finished"
-                return Result(run)
+                archive.tidy(run)
+                return Result(run, FinalModels(run), was_finished=True)
+            stack.callback(self.provenance.note_drift)
         check_disk(run.plan, given.output, given.cache_bytes)
         with self._recorded(run, archive), ExitStack() as workers:
             if links is not None:
@@ -130,7 +139,28 @@ class Fitting:
             if links is not None:
                 run.pool = ManyProcesses(self.engine, links)
             self._play(run, archive)
-        return Result(run)
+            models = FinalModels(
+                run
+            )  # before `on_fit_end`, so that they are those that were scored and saved
+        return Result(run, models)
+
+    def _open(self, folder: Path, stack: ExitStack) -> Archive:
+        """Claim the folder and, if it is to be overwritten, set its run aside."""
+        stack.enter_context(claimed(folder))
+        recover(folder)
+        discard_replaced(folder)
+        if self.overwrite and holds_run(folder):
+            if who := restarts.restarted(read_summary(folder)):
+                warnings.warn(
+                    f"{who} this job, so the run in {folder} is continued and not overwritten. If the job had "
+                    "not yet come to replace it, it is still the earlier run: submit the job anew.",
+                    stacklevel=5,
+                )
+            else:
+                self._drop_replaced = stack.enter_context(replacing(folder))
+        if not holds_run(folder):
+            self.provenance.forget_drift()
+        return Archive(folder, self.provenance)
 
     def _follow(self, links: Links) -> Result:
         start = receive(links)
@@ -143,7 +173,7 @@ class Fitting:
         run = self.prepare(start["length"] if start else None)
         if start is not None:
             serve(links, self.engine)
-        return Result(run, is_server=False)
+        return Result(run, None)
 
     def _play(self, run: Run, archive: Archive | None) -> None:
         given = self.given
@@ -151,9 +181,15 @@ class Fitting:
         exclude = expected or given.non_finite == "exclude"
         with Publisher(run, archive) as publisher:
             loop = RoundLoop(run, given.sampler, given.aggregator, [*given.callbacks, publisher], exclude)
+            if run.lacks_last_scores:
+                publisher.publish_scores(loop.score_last())
             while not run.done:
                 signals.check()
-                publisher.publish(loop.play())
+                publisher.publish(round := loop.play())
+                if (
+                    round.number and round.evaluated
+                ):  # every part has now had its chance to refuse the settings
+                    self._drop_replaced()
         if archive is not None:
             archive.save_models(run)
 
@@ -163,13 +199,12 @@ class Fitting:
         started: list[Callback] = []
         problem = None
         try:
-            with _full_disk(run):
-                if archive is not None:
-                    archive.begin(run, self.modules.tensors())
-                for callback in self.given.callbacks:
-                    started.append(callback)
-                    callback.on_fit_start(run)
-                yield
+            if archive is not None:
+                archive.begin(run, self.modules.tensors())
+            for callback in self.given.callbacks:
+                started.append(callback)
+                callback.on_fit_start(run)
+            yield
             run.status = "finished"
         except BaseException as error:
             run.status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
@@ -178,7 +213,7 @@ class Fitting:
         finally:
             run.pool = OneProcess(self.engine)
             # "finished" is written last, so that a kill before it leaves the trackers' work to be redone.
-            with signals.deferred(), _full_disk(run), suppress(*([OSError] if problem else [])):
+            with signals.deferred(), suppress(*([OSError] if problem else [])):
                 try:
                     for callback in started:
                         callback.on_fit_end(run)
@@ -187,14 +222,27 @@ class Fitting:
                         archive.save_summary(run, problem)
 
 
+def _say_nothing_is_left(run: Run) -> None:
+    idle = "" if run.idleness()["trained"] else " None of them changed a weight."
+    print(
+        f"Trained nothing: {run.folder} is already finished, and these are the stored results of its "
+        f"{len(run.rows) - 1} rounds.{idle} To train it again, use overwrite=True or --overwrite.",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
 @contextmanager
-def _full_disk(run: Run) -> Iterator[None]:
+def _write_errors(folder: Path | None, overwrites: bool) -> Iterator[None]:
+    """Turn a failure of the disk into a message. Any other OSError is a fault in code, and keeps its traceback."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        place = Path(error.filename) if isinstance(error.filename, str | Path) else None
+        inside = folder and place and place.absolute().is_relative_to(folder.absolute())
+        lacking = isinstance(error, FileNotFoundError)
+        if not (isinstance(error, WriteError) or error.errno in ONLY_FROM_WRITES or (inside and not lacking)):
             raise
-        raise RunError(
-            f"The disk is full ({error.filename or run.folder}). Every completed checkpoint is intact: "
-            "free some space and repeat the command to continue."
-        ) from error
+        again = "repeat the command, without overwriting," if overwrites else "repeat the command"
+        intact = f" Every completed checkpoint is intact: {again} to continue." if folder else ""
+        raise RunError(f"{WriteError(error.errno, error.strerror, place or folder)}{intact}") from error

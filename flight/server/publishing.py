@@ -38,6 +38,14 @@ class Publisher(Callback):
             else:
                 self._conclude(self._archive.writer(self._run, round))
 
+    def publish_scores(self, round: Round) -> None:
+        """Replace the last row by the same one with its scores."""
+        with signals.deferred():
+            if self._archive is not None:
+                self._archive.save_scores(self._run, round)
+            self._run.rows[-1] = round.row
+            self._announce()
+
     def on_update(self, update: Update, round: Round) -> None:
         if self._writing is not None and self._writing.done():
             self.settle()
