@@ -186,3 +186,38 @@ def test_the_published_fedema_model_takes_a_step_at_full_size(preset, tmp_path):
     row = rows_of(tmp_path / "run")[-1]
     assert row["bytes/up"] > 4 * (21_668_928 + 16_791_552)
     assert row["update/blend"] == pytest.approx(0.7)
+
+
+def test_overwrite_trains_a_run_and_every_cell_of_a_sweep_again(tmp_path, capsys):
+    for line, cells in (("output=one", 1), ("-m seed=0,1 output=sweep", 2)):
+        for flag in ("", "--overwrite"):
+            assert flight("train", f"model=supervised {line} {flag}") == 0
+            assert capsys.readouterr().out.count("Finished after") == cells
+    before = rows_of(tmp_path / "one")
+    assert flight("train", "model=supervised output=one aggregator=krum --overwrite") == 2
+    assert rows_of(tmp_path / "one") == before
+
+
+def test_an_edit_to_a_class_that_a_config_names_is_pointed_out(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "conf/aggregator").mkdir(parents=True)
+    (tmp_path / "conf/aggregator/mine.yaml").write_text("name: mine\n_target_: edited_later.Mine\n")
+    source = "from flight.aggregators import FedAvg\nclass Mine(FedAvg):\n  def on_round_end(self, round): "
+    for rounds, body in enumerate(["pass", "pass", "round.log('more', 1)"], start=1):
+        (tmp_path / "edited_later.py").write_text(source + body)
+        sys.modules.pop("edited_later", None)
+        assert (
+            flight("train", f"--config-dir conf model=supervised aggregator=mine output=run rounds={rounds}")
+            == 0
+        )
+        assert ("Mine has changed" in capsys.readouterr().err) == (rounds == 3)
+
+
+def test_a_file_that_cannot_be_written_is_named_without_a_traceback(tmp_path, capsys):
+    assert flight("train", "model=supervised output=run") == 0
+    (tmp_path / "run/model.safetensors").unlink()
+    (tmp_path / "run/model.safetensors").mkdir()
+    assert flight("train", "model=supervised output=run rounds=2") == 1
+    err = capsys.readouterr().err
+    assert "Error: Cannot write to run/model.safetensors" in err
+    assert "Traceback" not in err

@@ -251,6 +251,8 @@ def test_a_signal_in_mid_visit_stops_at_once_and_the_run_continues(number, loop,
                     signal.raise_signal(number)
 
     class Supply(Callback):
+        affects_results = False  # its rule only watches
+
         def rules(self):
             return [Signaller()]
 
