@@ -225,8 +225,8 @@ class Fitting:
 def _say_nothing_is_left(run: Run) -> None:
     idle = "" if run.idleness()["trained"] else " None of them changed a weight."
     print(
-        f"Trained nothing: {run.folder} is already finished, and these are the stored results of its "
-        f"{len(run.rows) - 1} rounds.{idle} To train it again, use overwrite=True or --overwrite.",
+        f"Trained nothing: {run.folder} is already finished after {len(run.rows) - 1} rounds, and these are their "
+        f"results.{idle} To train it again, use overwrite=True or --overwrite.",
         file=sys.stderr,
         flush=True,
     )

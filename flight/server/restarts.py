@@ -2,11 +2,13 @@
 
 import os
 import socket
+import uuid
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 LAUNCH = "launch"  # in summary.json
+_PROCESS = uuid.uuid4().hex
 _COUNTERS = {
     "SLURM_RESTART_COUNT": "Slurm has requeued",
     "TORCHELASTIC_RESTART_COUNT": "torchrun has restarted",
@@ -18,7 +20,7 @@ def launch() -> dict[str, Any] | None:
     parents = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents  # <logs>/attempt_N/<rank>/
     if len(parents) < 3 or not parents[1].name.startswith("attempt_"):
         return None
-    return {"torchrun": f"{socket.gethostname()}:{parents[2]}", "process": os.getpid()}
+    return {"torchrun": f"{socket.gethostname()}:{parents[2]}", "process": _PROCESS}
 
 
 def restarted(summary: Mapping[str, Any]) -> str | None:

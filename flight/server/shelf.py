@@ -7,7 +7,7 @@ import threading
 import weakref
 from contextlib import suppress
 from copy import deepcopy
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -77,8 +77,8 @@ class Shelf:
                 return id(part), None
             return None
 
-        writer = type("Writer", (pickle.Pickler,), {"persistent_id": staticmethod(refer)})
-        writer(content := io.BytesIO()).dump(value)
+        hooks = {"persistent_id": staticmethod(refer), "reducer_override": staticmethod(_method)}
+        type("Writer", (pickle.Pickler,), hooks)(content := io.BytesIO()).dump(value)
         return content.getvalue()
 
     def _tensor(self, tensor: Tensor) -> _Place:
@@ -98,6 +98,11 @@ class Shelf:
         with self._lock:
             self._file.seek(place[0])
             return self._file.read(place[1])
+
+
+def _method(part: Any) -> Any:
+    """Pickle would look a bound method up by its name, and miss one that was attached to the instance."""
+    return (MethodType, (part.__func__, part.__self__)) if type(part) is MethodType else NotImplemented
 
 
 def _discard(file: Any) -> None:
