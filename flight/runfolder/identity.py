@@ -33,10 +33,11 @@ _BASE_ATTRIBUTES = frozenset(vars(LightningModule()))
 
 def describe_module(model: LightningModule) -> dict[str, Any]:
     """A module's name, hyperparameters, public attributes, layers and optimiser settings."""
-    # The values of its tensors are where a run starts from, and no setting. So are those of a module among the
-    # hyperparameters, from which it was built.
-    built_from = [model, *(value for value in model.hparams.values() if isinstance(value, nn.Module))]
-    parts = [part for root in built_from for part in (*root.modules(), *named_tensors(root).values())]
+    # The values of its tensors are where a run starts from, and no setting. So are the parameters of a module
+    # among the hyperparameters, from which it was built.
+    parts = [*model.modules(), *named_tensors(model).values()]
+    for value in model.hparams.values():
+        parts += value.parameters() if isinstance(value, nn.Module) else ()
     within = Describer(parts, known_kind=type(model))
     hyperparameters, attributes = (within(values) for values in _public(model))
     found = {**_structure(model), "optimizer": within(_optimizer(model, functions=True))}

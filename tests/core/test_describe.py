@@ -207,6 +207,16 @@ def test_an_attribute_is_not_hidden_by_what_flight_records_under_its_name(name):
     assert describe_module(models[0]) != describe_module(models[1])
 
 
+def test_a_module_among_the_hyperparameters_counts_without_its_random_weights():
+    def described(smoothing):
+        model = Net()
+        torch.seed()
+        model.hparams.update(loss=nn.CrossEntropyLoss(label_smoothing=smoothing), built_from=nn.Linear(2, 2))
+        return describe_module(model)
+
+    assert described(0.1) == described(0.1) != described(0.2)
+
+
 def test_a_schedulers_function_counts():
     assert (
         describe_module(scheduled(0.5)) == describe_module(scheduled(0.5)) != describe_module(scheduled(0.9))
