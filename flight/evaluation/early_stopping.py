@@ -82,6 +82,14 @@ class EarlyStopping(Callback):
         if waited >= self.patience:
             round.stop(f"{self.monitor} did not improve in {waited} evaluations")
 
+    def on_fit_end(self, run: Run) -> None:
+        """A last round between two evaluations may have been scored only after its end, and may be the best."""
+        number = len(run.rows) - 1
+        if run.status == "finished" and number % run.plan.evaluate_every and self.monitor in run.rows[-1]:
+            last = Round(run, number)
+            last.row, last.evaluated = run.rows[-1], True
+            self.on_round_end(last)
+
     def _refuse(self, round: Round) -> None:
         raise SetupError(
             f"early_stopping.monitor={self.monitor} is not logged.{nearest(self.monitor, round.row)} "

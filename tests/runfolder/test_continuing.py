@@ -13,6 +13,7 @@ import pytest
 import flight
 from flight import Callback, ClientRule, RunError, SetupError
 from flight.aggregators import FedDyn, Local
+from flight.evaluation import EarlyStopping
 from flight.runfolder.checkpoint import Checkpoints
 from flight.tracking import WandbTracker, offline
 from tests import methods
@@ -241,6 +242,19 @@ def test_a_run_that_is_ended_where_it_stopped_is_scored_and_can_still_be_extende
     ended, long = stored(tmp_path / "ended"), stored(tmp_path / "long")
     del ended["rows"][2], long["rows"][2]
     assert_same(ended, long)
+
+
+def test_a_round_that_is_scored_late_can_be_the_best(tmp_path):
+    def run(name, *callbacks):
+        parts = {"validation_data": [points(9)] * 3, "evaluate_every": 2}
+        return federation(output=tmp_path / name, callbacks=[EarlyStopping("val/loss"), *callbacks], **parts)
+
+    with pytest.raises(CrashError):
+        run("ended", CrashAt(4)).fit(6)
+    for name in ("ended", "short"):
+        run(name).fit(3)
+    assert summary_of(tmp_path / "ended")["best"] == summary_of(tmp_path / "short")["best"]
+    assert summary_of(tmp_path / "ended")["best"]["round"] == 3
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.EACCES, errno.ESTALE])
