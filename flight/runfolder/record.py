@@ -94,13 +94,14 @@ def make_record(
         int(summary["idle_rounds"]) if is_whole(summary.get("idle_rounds")) else sum(map(_was_idle, played))
     )
     trained = summary.get("trained")
+    versions = dict.fromkeys([summary.get("began_under"), (summary.get("versions") or {}).get("flight")])
     return Record(
         location,
         canonical(config),
         status,
         detail,
         source=summary.get("source"),
-        version=(summary.get("versions") or {}).get("flight"),
+        version=" then ".join(str(version) for version in versions if version) or None,
         rows=dict(sorted(rows.items())),
         evaluations=_evaluations(location, evaluations),
         idle_rounds=idle,

@@ -15,6 +15,7 @@ from flight import Callback, ClientRule, RunError, SetupError
 from flight.aggregators import FedDyn, Local
 from flight.evaluation import EarlyStopping
 from flight.runfolder.checkpoint import Checkpoints
+from flight.runfolder.reading import read_run
 from flight.tracking import WandbTracker, offline
 from tests import methods
 from tests.methods import Tally
@@ -186,6 +187,7 @@ def test_an_old_run_says_under_which_version_it_began_and_is_then_described_in_f
     assert "began under flight 0.1.0" in warned(lambda: methods.train("python_callbacks", folder))
     summary = summary_of(folder)
     assert (summary["began_under"], summary["versions"]["flight"]) == ("0.1.0", flight.__version__)
+    assert read_run(folder).version == f"0.1.0 then {flight.__version__}"
     assert (summary["idle_rounds"], summary["code"][0]["from_round"]) == (0, methods.HALF + 1)
     monkeypatch.setattr(methods, "Namespace", lambda lr: Namespace(lr=lr, more=1))
     with pytest.raises(SetupError, match=r"model\.options\.more"):
