@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from flight.cli import main
+from flight.experiment.evaluation import scores
 from flight.tracking import offline
 from tests.tiny import assert_same, rows_of, summary_of, under
 
@@ -221,3 +222,16 @@ def test_a_file_that_cannot_be_written_is_named_without_a_traceback(tmp_path, ca
     err = capsys.readouterr().err
     assert "Error: Cannot write to run/model.safetensors" in err
     assert "Traceback" not in err
+
+
+def test_the_score_of_a_run_that_was_overwritten_meanwhile_is_not_kept(tmp_path, monkeypatch):
+    def slow(*args):
+        entry = compute(*args)
+        assert flight("train", "output=run seed=1 --overwrite") == 0
+        return entry
+
+    compute = scores.compute_entry
+    monkeypatch.setattr(scores, "compute_entry", slow)
+    assert flight("train", "output=run") == 0
+    assert main(["evaluate", "run", "protocol=knn"]) == 2
+    assert not (tmp_path / "run" / "evaluations.json").exists()

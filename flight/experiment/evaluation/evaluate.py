@@ -75,6 +75,10 @@ def _evaluated(folder: Path, request: Request) -> Outcome:
 
     entry = compute_entry(run, plan, request)
     with _lock(folder):
+        if read_run(folder).rows.get(0) != run.rows.get(0):  # whose timing no other run has
+            raise SetupError(
+                f"The run in {folder} was replaced while it was being scored. Evaluate it again."
+            )
         if not request.overwrite and (first := _stored(folder, plan)):  # another process was faster
             return Outcome(plan.name, first, skipped=True)
         entries = read_evaluations(folder) | {plan.name: entry}
