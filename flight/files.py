@@ -9,14 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flight.errors import RunError
-
 PARTIAL = ".partial"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 ONLY_FROM_WRITES = (*_FULL, errno.EFBIG, errno.EROFS)
 
 
-class WriteError(OSError, RunError):
+class WriteError(OSError):
     """A file could not be written. It is made as an OSError is, from a number, a reason and a path."""
 
     def __str__(self) -> str:

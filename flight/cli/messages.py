@@ -18,13 +18,13 @@ def show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 
 def is_write_error(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in ONLY_FROM_WRITES
+    return isinstance(error, WriteError) or (isinstance(error, OSError) and error.errno in ONLY_FROM_WRITES)
 
 
 def explain(error: BaseException, overwrites: bool = False) -> int:
     """Print an error and return its exit status. Only a fault in code gets a traceback."""
     if isinstance(error, OSError) and is_write_error(error):
-        error = WriteError(error.errno, error.strerror, error.filename)
+        error = RunError(WriteError(error.errno, error.strerror, error.filename))
     if isinstance(error, Interrupted | KeyboardInterrupt):
         number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
         again = "Repeat the command without --overwrite" if overwrites else "Repeat the command"
