@@ -21,6 +21,7 @@ from flight.core.rule import overrides
 from flight.core.weights import named_tensors
 from flight.data import ImageSet
 from flight.errors import SetupError
+from flight.models import Optimizer
 from flight.models.base import ImageModel
 
 _VISIT_HOOKS = ("prepare", "on_receive", "on_batch", "adjust_gradients", "on_send")
@@ -89,6 +90,8 @@ def _check_graph(plan: Plan, device: torch.device) -> None:
 
 def _check_graph_unasked(plan: Plan, device: torch.device) -> None:
     _check_graph(plan, device)
+    if isinstance(plan.model, ImageModel) and type(plan.model.make_optimizer) is not Optimizer:
+        raise SetupError("The optimiser is not one of flight's own.")
     if not plan.same_model:
         raise SetupError("The clients' modules may differ, so each would need graphs of its own.")
     for data in plan.data:

@@ -4,11 +4,12 @@ Without a GPU, a "graph" is the function that would have been captured, with all
 So a step that reads something stale goes wrong, and is caught, in the same way.
 """
 
+import gc
 import pickle
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,6 +28,14 @@ LOOSE = (
 )
 
 
+class When(NamedTuple):
+    """Numbers for a slot's present visit and its epoch, and whether the visit is about to end."""
+
+    visit: int
+    epoch: int
+    ending: bool
+
+
 @dataclass
 class Step:
     """One optimiser step.
@@ -35,7 +44,6 @@ class Step:
         run: Takes the step on some batches, in the optimiser's capturable form if its second argument is true.
         state: Reaches every tensor that the step changes.
         key: All that the step depends on besides tensors' values and the batches' shapes.
-        place: Numbers for the present visit and its epoch.
         common: Whether this kind of step is sure to recur.
     """
 
@@ -44,7 +52,7 @@ class Step:
     model: Any
     state: list[Any]
     key: Hashable
-    place: tuple[int, int]
+    when: When
     common: bool
 
     def snapshot(self) -> Snapshot:
@@ -92,7 +100,7 @@ class _Graph:
         self._leaves, self._structure = tree_flatten(_copied(step.batches))
         self._inputs = [leaf for leaf in self._leaves if leaf is not None]
         self._replays = self._epochs = self._visits = 0
-        self._place: tuple[int | None, int | None] = (None, None)
+        self._last = When(-1, -1, False)
         before, generators = step.snapshot(), seeding.get_states(device)
         self._warm_up(step, before)
         self._graph = torch.cuda.CUDAGraph() if device.type == "cuda" else None
@@ -114,17 +122,25 @@ class _Graph:
     def _capture(self, step: Step, graph: "torch.cuda.CUDAGraph", pool: Any) -> None:
         stream = torch.cuda.current_stream()
         own = None if stream == torch.cuda.default_stream() else stream
+        gc.collect()  # an earlier run's graphs must not be destroyed during the capture
+        collecting = gc.isenabled()
+        gc.disable()
         try:  # another thread may be copying a checkpoint from the device
             with torch.cuda.graph(graph, pool, own, capture_error_mode="thread_local"):
                 self._tape = step.run(tree_unflatten(self._leaves, self._structure), True)
+        except torch.OutOfMemoryError:
+            step.refuse("the GPU has no room for its graph beside those of the other local.lanes")
         except RuntimeError as error:
             first = error.__context__ or error
             step.refuse(
                 f"CUDA refused to capture it, as it does when a value is read ({str(first).splitlines()[0]})"
             )
+        finally:
+            if collecting:
+                gc.enable()
 
     def take(self, step: Step, tensors: list[Tensor]) -> Tape:
-        if not self._is_checked(step.place):
+        if not self._is_checked(step.when):
             return self._replay(tensors)
         before, generators = step.snapshot(), seeding.get_states(self._device)
         eager = self._outcome(step.run(_copied(step.batches), False), before)
@@ -138,15 +154,15 @@ class _Graph:
             )
         return tape
 
-    def _is_checked(self, place: tuple[int, int]) -> bool:
-        """The first two replays are, the first of a new epoch, and the first of visits 2, 4, 16, 64 and so on."""
-        new_visit, new_epoch = place[0] != self._place[0], place != self._place
-        self._place = place
+    def _is_checked(self, when: When) -> bool:
+        """Replays 1, 2, 16, 256 and so on are, both ends of such visits, and the start of the second epoch."""
+        new_visit, new_epoch = when.visit != self._last.visit, when[:2] != self._last[:2]
+        self._last = when
         self._replays += 1
         self._epochs += new_epoch
         self._visits += new_visit
-        rare = self._visits == 2 or (self._visits.bit_count() == 1 and self._visits.bit_length() % 2 == 1)
-        return self._replays <= 2 or (new_epoch and self._epochs == 2) or (new_visit and rare)
+        at_an_end = (new_visit or when.ending) and _is_sampled(self._visits)
+        return _is_sampled(self._replays) or at_an_end or (new_epoch and self._epochs == 2)
 
     def _replay(self, tensors: list[Tensor]) -> Tape:
         for own, tensor in zip(self._inputs, tensors, strict=True):
@@ -178,6 +194,10 @@ class _Graph:
             if len(a) != len(b) or not all(map(_same_bits, a, b)):
                 return what
         return None
+
+
+def _is_sampled(number: int) -> bool:
+    return number == 2 or (number.bit_count() == 1 and number.bit_length() % 4 == 1)
 
 
 def _copied(batches: Any) -> Any:

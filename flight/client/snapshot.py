@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -70,6 +70,13 @@ class Snapshot:
         """Each tensor with its remembered value."""
         return [(tensor, value) for tensor, value in self._arrays if isinstance(tensor, Tensor)]
 
+    def holders(self, ids: Collection[int]) -> Iterator[tuple[Any, Any]]:
+        """Each dict or list, and the key in it, under which one of the objects with these ids is found."""
+        for container, content in self._filled:
+            if isinstance(container, dict | list):
+                items = content.items() if isinstance(container, dict) else enumerate(content)
+                yield from ((container, key) for key, item in items if id(item) in ids)
+
     def changed(self, but: Collection[str] = ()) -> list[str]:
         """Names for what has been set, replaced or filled since. Changes inside a tensor do not count."""
         names = []
@@ -78,6 +85,8 @@ class Snapshot:
                 before = dict(content)
                 keys = (key for key in {**before, **container} if key not in but)
                 names += [str(key) for key in keys if not _same(before.get(key), container.get(key))]
+            elif isinstance(container, set):
+                names += ["a set"] if container != set(content) else []
             elif len(container) != len(content) or not all(map(_same, container, content)):
                 names.append(f"a {type(container).__name__}")
         return names

@@ -137,6 +137,11 @@ class Training:
             metrics.setdefault("train/loss", metrics.pop(RETURNED) * self.local.accumulate)
         return metrics
 
+    def is_ending(self) -> bool:
+        """Whether the step just counted is the visit's last, or the one before a last that may be short."""
+        even = self._size % self.local.batch_size == 0 or self.local.drop_last
+        return self.total_steps - self.steps <= (not even or len(self) % self.local.accumulate > 0)
+
     def rate_factor(self) -> float:
         """The schedule's value for the coming step."""
         return self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.total_steps, 1))

@@ -53,6 +53,12 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
             settings[group][name] = _typed(f"{group}.{name}", settings[group][name], defaults)
     if choices["method"] is not None:
         _keep_method(choices, overrides, catalogue)
+        for name, part in lists.parts_of(settings, "rules").items():
+            if "_target_" in part and part["_target_"] == settings["update"].get("_target_"):
+                raise SetupError(
+                    f"method={choices['method']} has an update of its own, which rules=[{name}] would replace. "
+                    "Leave one of them out."
+                )
     return _completed({**{preset: choices[preset] for preset in PRESETS}, **settings})
 
 

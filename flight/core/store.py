@@ -61,7 +61,10 @@ class ClientStore:
     def get(self, client: int, part: str = OWN) -> Any:
         """What was last put, on the CPU, or None. Treat it as read-only."""
         value = self.held(client, part)
-        return copy_to(value, "cpu") if _on_device(value) else value
+        being_written = value is self._flushing.get(
+            f"{client}.{part}"
+        )  # a caller may change it and put it back
+        return copy_to(value, "cpu") if being_written or _on_device(value) else value
 
     def held(self, client: int, part: str = OWN) -> Any:
         """Like `get`, but what lies on the device stays there."""

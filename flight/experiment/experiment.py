@@ -25,7 +25,7 @@ class Experiment:
     """A run's checked settings, and what they build. `flight.build` makes one.
 
     Attributes:
-        settings: Every setting, as the run's config.yaml will hold them. Read-only.
+        settings: Every setting, as the run's config.yaml will hold them. To change one, build anew.
         folder: The run folder.
     """
 
@@ -89,7 +89,8 @@ def build(overrides: Sequence[str], *, config_dirs: Sequence[str | os.PathLike[s
         overrides: The command's words, such as ["experiment=quickstart", "rounds=2"].
         config_dirs: Folders with config files of your own, as for --config-dir.
     """
-    if isinstance(overrides, str | Mapping) or not all(isinstance(word, str) for word in overrides):
+    listed = isinstance(overrides, Sequence) and not isinstance(overrides, str)
+    if not listed or not all(isinstance(word, str) for word in overrides):
         raise SetupError(
             f'overrides={overrides!r}: give a list of words, such as ["model=simclr", "rounds=2"].'
         )

@@ -103,7 +103,10 @@ class Archive:
         run.summary.update(saved.summary)
         run.store.reset(self.checkpoints.clients, saved.clients, saved.round)
         deciding = self._origin.deciding
-        load_states(run.plan.callbacks, deciding, self._owners, saved.callbacks, saved.owners, run.device)
+        named = "aggregator._target_" not in saved.identity
+        load_states(
+            run.plan.callbacks, deciding, self._owners, saved.callbacks, saved.owners, run.device, named
+        )
 
     def is_finished(self, run: Run) -> bool:
         summary = files.read_summary(self.folder)

@@ -36,8 +36,12 @@ def load_states(
     saved: Mapping[str, Any],
     old_owners: Owners | None,
     device: torch.device,
+    named: bool,
 ) -> None:
-    """Give each callback its state. Only one that is not `deciding` the results may start afresh."""
+    """Give each callback its state. Only one that is not `deciding` the results may start afresh.
+
+    If the run's identity has `named` the classes, none of them can have been renamed unnoticed.
+    """
     stateful = _stateful(callbacks)
     decides = {name for name, callback in stateful.items() if any(callback is each for each in deciding)}
     sources = (
@@ -49,7 +53,7 @@ def load_states(
         if name in sources:
             if (state := saved[sources[name]]) or callback.state_dict():
                 callback.load_state_dict(map_tensors(state, lambda tensor: tensor.to(device)))
-        elif name in decides and (unclaimed or callback.state_dict()):
+        elif name in decides and ((unclaimed and not named) or callback.state_dict()):
             found = f" It holds that of {', '.join(unclaimed)}." if unclaimed else ""
             raise SetupError(
                 f"The checkpoint has no state for {kind}, which would go on from nothing."

@@ -16,7 +16,7 @@ class Publisher(Callback):
     def __init__(self, run: Run, archive: Archive | None) -> None:
         self._run, self._archive = run, archive
         self._listeners = [each for each in run.plan.callbacks if overrides(each, Callback, "on_row")]
-        self._overlaps = all(listener.row_may_wait for listener in self._listeners)
+        self._overlaps = all(map(_may_wait, self._listeners))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="flight-checkpoint")
         self._writing: Future[Files] | None = None
 
@@ -67,3 +67,11 @@ class Publisher(Callback):
     def _announce(self) -> None:
         for listener in self._listeners:
             listener.on_row(self._run.rows[-1], self._run)
+
+
+def _may_wait(callback: Callback) -> bool:
+    """What a class says of its own `on_row` does not hold for a subclass's."""
+    for names in map(vars, (callback, *type(callback).__mro__)):
+        if "row_may_wait" in names or "on_row" in names:
+            return bool(names.get("row_may_wait"))
+    return False

@@ -234,6 +234,7 @@ class Subclass(BYOL):
             "assigns to count",
         ),
         (stepping(lambda self, loss, index: loss * (1 + index)), [], "differ in the weights"),
+        (stepping(lambda self, loss, _: loss * (1 + (self.global_step > 1))), [], "differ in the weights"),
         (Declared(), [Stale()], "differ in the weights"),
     ],
 )

@@ -9,6 +9,7 @@ from torchmetrics import MeanMetric
 
 from flight import ClientRule, LocalTraining, SetupError
 from flight.aggregators import FedDyn, FedProx, Local
+from flight.client.snapshot import Snapshot
 from flight.data import Augment
 from flight.faults import LabelFlip, SignFlip
 from flight.models import BYOL, Backbone, MoCo, Optimizer, SimCLR, SimSiam, Supervised
@@ -22,6 +23,7 @@ from tests.tiny import (
     encoder_model,
     federation,
     images,
+    pictures,
     points,
     stored,
     untimed,
@@ -144,20 +146,82 @@ def test_a_step_that_reads_its_place_gets_each_clients_own(device):
     agree(device, model)
 
 
-def unchanged(images):
-    return images * 1
+def double_pictures(size, seed):
+    x, y = pictures(size, seed).tensors
+    return TensorDataset(x.double(), y)
 
 
 @pytest.mark.parametrize("kind", [BYOL, MoCo, SimCLR, SimSiam, Supervised])
-def test_built_in_models(kind, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_built_in_models(kind, device):
     torch.manual_seed(0)
     backbone = Backbone("cnn", channels=1, size=8, widths=[4, 6], mean=[0.5], std=[0.3])
     options = {"classes": 3} if kind is Supervised else {"hidden": 8, "out": 4}
     still = Augment(crop_min=1, flip=0, jitter=0, greyscale=0)
-    model = kind(backbone, augment=still, optimizer=Optimizer(lr=0.001), **options)
-    rules = [FedEMA()] if kind is BYOL else []
-    agree(device, model, {"drop_last": True}, images, tolerance=2e-3, rules=rules)
+    model = kind(backbone, augment=still, optimizer=Optimizer(lr=2**-7), **options).double()
+    agree(device, model, {"drop_last": True}, double_pictures, rules=[FedEMA()] if kind is BYOL else [])
+
+
+class Padded(Logging):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 4, padding_idx=0).double()
+
+    def forward(self, x):
+        return super().forward(x + self.words((x.abs() * 2).long().clamp(max=4)).mean(dim=1))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.125)
+
+
+class OwnRate(Logging):
+    def training_step(self, batch, batch_idx):
+        self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"])
+        return super().training_step(batch, batch_idx).reshape(1)
+
+    def configure_optimizers(self):
+        slowing = 1 + self.body[1].num_batches_tracked.item()
+        return torch.optim.SGD(self.parameters(), 1 / self.trainer.estimated_stepping_batches / slowing)
+
+
+class Listed(Logging):
+    def __init__(self):
+        super().__init__()
+        self._decayed = [parameter for parameter in self.parameters() if parameter.ndim > 1]
+
+    def training_step(self, batch, batch_idx):
+        self.log("epoch", self.current_epoch)
+        return super().training_step(batch, batch_idx) + sum(p.square().sum() for p in self._decayed)
+
+
+class Late(Logging):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + (self.unused.sum() if self.current_epoch else 0)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize(
+    "model", [Padded(), OwnRate(), Listed(), Late(torch.optim.Adam)], ids=lambda model: type(model).__name__
+)
+def test_habits_of_ordinary_modules(model, keep, device):
+    agree(device, model, {"keep_optimizer": keep and not isinstance(model, OwnRate)})
+
+
+def test_a_rule_may_give_the_batches_their_form():
+    class Unpacking(ClientRule):
+        def on_batch(self, batch, visit):
+            return batch["x"], batch["y"]
+
+    def make(size, seed):
+        return [{"x": x, "y": y} for x, y in doubles(size, seed)]
+
+    agree("cpu", Logging(), make=make, rules=[Unpacking()])
+
+
+def test_a_set_that_comes_back_in_another_order_has_not_changed():
+    snapshot = Snapshot(numbers := {0, 8})
+    numbers.clear()
+    numbers.update([8, 0])
+    assert snapshot.changed() == []
 
 
 def test_each_client_draws_its_own_dropout_and_views(device):
@@ -217,6 +281,16 @@ def measuring(self, batch, batch_idx):
     return Net.training_step(self, batch, batch_idx)
 
 
+def before_step(action):
+    def training_step(self, batch, batch_idx):
+        extra = action(self, batch_idx)
+        return Net.training_step(self, batch, batch_idx) + (extra if isinstance(extra, torch.Tensor) else 0)
+
+    model = module(training_step=training_step)
+    model.seen, model.kept = torch.zeros(()), (model.head.bias,)
+    return model
+
+
 class Marking(ClientRule):
     def on_receive(self, model, visit):
         model.count = visit.client
@@ -245,10 +319,24 @@ class Scaling(ClientRule):
         (module(on_train_epoch_end=lambda self: None), [], "on_train_epoch_end"),
         (module(backward=lambda self, loss: None), [], "its own backward"),
         (module(configure_optimizers=lambda self: torch.optim.Adagrad(self.parameters())), [], "Adagrad"),
+        (before_step(lambda self, _: self.seen.add_(1)), [], "no buffer"),
+        (before_step(lambda self, _: self.kept[0].sum()), [], "through a tuple"),
+        (before_step(lambda self, index: self.global_step and index % 2), [], "now and then"),
+        (
+            before_step(lambda self, _: self.trainer.optimizers[0].param_groups[0].update(lr=1.5)),
+            [],
+            "optimiser's lr",
+        ),
+        (module(on_train_start=lambda self: self.head.bias.register_hook(torch.neg)), [], "gradient hook"),
+        (
+            module(on_train_start=lambda self: self.trainer.optimizers[0].register_step_post_hook(print)),
+            [],
+            "hooks",
+        ),
         (lambda client: Net(), [], "come from a function"),
         (module(), [Scaling()], "Scaling adjusts"),
-        (module(), [Marking()], "sets count"),
-        (module(), [Freezing()], "sets requires_grad"),
+        (module(), [Marking()], "changes count"),
+        (module(), [Freezing()], "changes requires_grad"),
     ],
 )
 def test_what_cannot_be_stacked_is_refused_with_the_cause(model, rules, cause):

@@ -165,6 +165,7 @@ def test_lists_and_their_options_are_swept_and_compared():
         ("rules=[add] rules.add.amount=much", "should be a number"),
         ("rules=[add] rules.add=3", "rules.add is unknown"),
         ("rules.add.amount=1", r"as in rules=\[add\]"),
+        ("rules=[fedema] method=fedbyol", "an update of its own"),
         ("rules=[fedema] update=fedu", "another of its kind"),
         ("rules=[fedprox] aggregator=fedprox", "another of its kind"),
     ],

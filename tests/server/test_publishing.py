@@ -7,13 +7,16 @@ import threading
 from collections import Counter
 
 import pytest
+import torch
 
 from flight import Callback, RunError
 from flight.aggregators import FedDyn
+from flight.core.codec import decode
 from flight.core.store import ClientStore
 from flight.rules import FedEMA
 from flight.runfolder import folder as files
 from flight.runfolder.checkpoint import Checkpoints
+from flight.server.publishing import _may_wait
 from tests.tiny import assert_same, encoder_model, federation, images, stored, summary_of
 
 
@@ -116,3 +119,28 @@ def test_a_process_killed_at_any_write_continues_to_the_same_bits(tmp_path, stra
             assert int(heard.read_text()) <= Checkpoints(folder / "checkpoints").newest().round
         stateful(folder).fit(4)
         assert_same(stored(folder), straight)
+
+
+def test_a_subclass_with_its_own_on_row_sees_each_rounds_weights(tmp_path):
+    class Reading(Listener):
+        def on_round_end(self, round):
+            self.weights = round.weights
+
+        def on_row(self, row, run):
+            self.heard.append(
+                not row["round"] or (run.weights is self.weights and len(run.rows) == row["round"] + 1)
+            )
+
+    reading = Reading()
+    assert not _may_wait(reading)
+    stateful(tmp_path, reading).fit(3)
+    assert reading.heard == [True] * 4
+
+
+def test_changing_what_the_store_gave_does_not_reach_the_checkpoint_under_way(tmp_path):
+    store = ClientStore(tmp_path, 2**20)
+    store.put(0, "count", torch.zeros(()))
+    flush = store.begin_flush()
+    store.put(0, "count", store.get(0, "count").add_(1))
+    assert decode(store.read("0.count", *flush()["0.count"])) == 0
+    assert store.get(0, "count") == 1

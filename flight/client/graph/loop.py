@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from flight.client.lean_loop import LeanLoop, parameters_of, unprofiled_step
-from flight.client.replay import Replays, Step
+from flight.client.replay import Replays, Step, When
 from flight.client.training import Training
 from flight.core import seeding
+from flight.core.contracts import traits
 from flight.core.recorder import Tape
 from flight.errors import SetupError
 
@@ -67,7 +68,7 @@ class GraphLoop(LeanLoop):
 
     def _epoch(self) -> Iterator[None]:
         training, visit = self.training, self.training.visit
-        key, place = self._key(), (self._number, self.trainer.current_epoch)
+        key, epoch = self._key(), self.trainer.current_epoch
         state = [visit.buffers, *([visit.state, visit.scratch] if training.gradient_rules else [])]
         taken: Any = None
         for group in training.by_step(self._undrawing(self._batches())):
@@ -75,11 +76,12 @@ class GraphLoop(LeanLoop):
             run = partial(self._take, training.steps, indices, sizes)
             training.count_step(self.optimizer)
             self._hold_rates()
+            when = When(self._number, epoch, training.is_ending())
             full = sum(sizes) == training.local.batch_size * training.local.accumulate
             last, taken = (
                 taken,
                 self._replays.take(
-                    Step(run, batches, self.model, [*state, training.gradient_rules], key, place, common=full)
+                    Step(run, batches, self.model, [*state, training.gradient_rules], key, when, common=full)
                 ),
             )
             visit.recorder.extend(taken, (entry.value for entry in taken.entries))
@@ -95,9 +97,12 @@ class GraphLoop(LeanLoop):
     def _key(self) -> Hashable:
         """The plain values that a hook may have set, and that a graph would freeze."""
         model, local = self.model, self.training.local
-        plain = bool | int | float | str | None
-        settings = [(name, v) for name, v in vars(model).items() if isinstance(v, plain) and name[0] != "_"]
-        modes = [module.training for module in model.modules()], [p.requires_grad for p in model.parameters()]
+        plain, scratch = (bool, int, float, str), traits(model).scratch_attributes
+        attributes = (item for layer in model.modules() for item in vars(layer).items())
+        settings = [
+            (name, value) for name, value in attributes if isinstance(value, plain) and name not in scratch
+        ]
+        modes = [parameter.requires_grad for parameter in model.parameters()]
         groups = [
             (
                 *map(id, group["params"]),

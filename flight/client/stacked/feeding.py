@@ -35,9 +35,7 @@ class Apart:
         """Only batches of one form can be stacked."""
         leaves = tree_leaves(batch)
         if odd := [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, Tensor)]:
-            raise SetupError(
-                f"Its batches hold a {odd[0]}, and only tensors can be stacked. Unset local.stack."
-            )
+            raise SetupError(f"The batches hold a {odd[0]}, and local.stack takes only tensors.")
         return tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
     def stacked(self, batches: Sequence[Any]) -> Any:

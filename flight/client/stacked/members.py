@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
+from torch.optim import Optimizer
 
 from flight.client import visiting
 from flight.client.engine import Brief, blamed
-from flight.client.lean_loop import optimizer_and_schedulers, stand_in_for
+from flight.client.lean_loop import stand_in_for
 from flight.client.live import LiveModel
-from flight.client.stacked.rehearsal import refuse
+from flight.client.stacked.checks import check_shared, check_unhooked, checked_optimizer, refuse, settings_of
 from flight.client.stacked.stack import Stack
 from flight.client.training import Training
 from flight.core import ClientRule, Update, Visit
@@ -23,11 +24,11 @@ _MODULE_HOOKS = ("on_fit_start", "on_train_start", "on_train_end", "on_fit_end")
 
 @dataclass
 class Member:
-    """A client in a stack. `earlier_steps` are those that a kept Adam has counted."""
+    """A client in a stack, with the rates of its optimiser's groups before the schedule."""
 
     job: Job
     training: Training
-    earlier_steps: int = 0
+    rates: list[float]
 
 
 def are_alike(jobs: list[Job], live: LiveModel, brief: Brief) -> bool:
@@ -42,9 +43,13 @@ def are_alike(jobs: list[Job], live: LiveModel, brief: Brief) -> bool:
     )
 
 
-def enter_all(stack: Stack, live: LiveModel, visits: list[Visit]) -> None:
-    live.snapshot.restore()
-    stack.fill(slice(len(visits)), visits[0].weights)
+def enter_all(stack: Stack, live: LiveModel, jobs: list[Job], trainings: list[Training]) -> list[Member]:
+    """Clients whose visits have the same length would build the same optimiser, so one does it for them."""
+    live.load(trainings[0].visit.weights, {}, {})
+    stack.fill(slice(len(jobs)), live.tensors)
+    lengths = {len(training): training for training in trainings}
+    rates = {length: _rates(_optimizer(stack, training)) for length, training in lengths.items()}
+    return [Member(job, own, rates[len(own)]) for job, own in zip(jobs, trainings, strict=True)]
 
 
 def leave_all(stack: Stack, members: list[Member]) -> list[Update]:
@@ -68,25 +73,29 @@ def leave_all(stack: Stack, members: list[Member]) -> list[Update]:
 def enter(
     stack: Stack, row: int, live: LiveModel, job: Job, visit: Visit, brief: Brief, check: Any
 ) -> Member:
+    model = live.model
     with blamed(job):
         visiting.receive(live, visit, brief)
-        member = Member(job, training := Training(live.model, visit, brief.rules, check))
-        _attach(training)
-        optimizer, _ = optimizer_and_schedulers(live.model)
+        training = Training(model, visit, brief.rules, check)
+        check_shared(live, "a hook or a rule")
+        optimizer = _optimizer(stack, training)
+        member = Member(job, training, _rates(optimizer))
         training.start([optimizer], [])
-        visit.optimizers[id(optimizer)] = optimizer
-        live.model.on_fit_start()
-        live.model.on_train_start()
-        if changed := live.changed():
-            refuse(
-                live.model, f"a hook or a rule sets {changed[0]} for each client, and a stack has one module"
-            )
+        visit.optimizers[id(optimizer)], before = optimizer, (settings_of(optimizer), _rates(optimizer))
+        model.on_fit_start()
+        model.on_train_start()
+        check_shared(live, "a hook or a rule")
+        check_unhooked(model, optimizer)
+        if (settings_of(optimizer), _rates(optimizer)) != before:
+            refuse(model, "a hook changes its optimiser (local.schedule works)")
         stack.fill(row, live.tensors)
         stack.fill_buffers(row, visit.buffers)
-        for parameter, state in optimizer.state.items():
-            member.earlier_steps = int(state.get("step", 0))
-            for key, moments in stack.moments[stack.names[id(parameter)]].items():
-                moments[row].copy_(state[key])
+        for column, (name, moments) in enumerate(stack.moments.items()):
+            for key, value in optimizer.state.get(live.tensors[name], {}).items():
+                if key == "step":
+                    stack.counts[row, column] = int(value)
+                else:
+                    moments[key][row].copy_(value)
     return member
 
 
@@ -98,11 +107,14 @@ def leave(stack: Stack, row: int, live: LiveModel, member: Member, brief: Brief)
                 tensor.copy_(stack.tensors[name][row])
         visit.buffers = {name: stack.buffers[name][row] for name in visit.buffers}
         (optimizer,) = visit.optimizers.values()
-        for name, moments in stack.moments.items() if training.local.keep_optimizer else ():
-            state = {key: values[row] for key, values in moments.items()}
-            counted = {"step": torch.tensor(float(member.earlier_steps + training.steps))}
-            optimizer.state[live.tensors[name]] = {**state, **(counted if "exp_avg" in state else {})}
-        _attach(training).global_step = training.steps
+        for column, (name, moments) in enumerate(
+            stack.moments.items() if training.local.keep_optimizer else ()
+        ):
+            counted = {"step": torch.tensor(float(stack.counts[row, column]))} if stack.counts.size else {}
+            optimizer.state[live.tensors[name]] = {
+                key: values[row] for key, values in moments.items()
+            } | counted
+        vars(_attach(training)).update(global_step=training.steps, optimizers=[optimizer])
         live.model.on_train_end()
         live.model.on_fit_end()
         return visiting.send(live, training, brief)
@@ -111,3 +123,15 @@ def leave(stack: Stack, row: int, live: LiveModel, member: Member, brief: Brief)
 def _attach(training: Training) -> Any:
     vars(training.model)["log"] = training.visit.recorder.log
     return stand_in_for(training)
+
+
+def _optimizer(stack: Stack, training: Training) -> Optimizer:
+    trainer = _attach(training)
+    trainer.optimizers = [optimizer := checked_optimizer(training.model)]
+    if type(optimizer) is not type(stack.template) or settings_of(optimizer) != settings_of(stack.template):
+        refuse(training.model, "its optimiser differs between visits in more than the rate")
+    return optimizer
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]

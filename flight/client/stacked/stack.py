@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
@@ -29,7 +30,7 @@ class Stack:
     """`template` is the module's own optimiser. Each of its operations is elementwise, so it serves a stack."""
 
     def __init__(self, live: LiveModel, template: Optimizer, size: int, layouts: Layouts) -> None:
-        self._live, self._template, self._size = live, template, size
+        self._live, self.template, self._size = live, template, size
         self.names = {id(tensor): name for name, tensor in live.tensors.items()}
         self.tensors = {name: self._like(tensor, layouts.get(name)) for name, tensor in live.tensors.items()}
         self.buffers: dict[str, Tensor] = {}  # the rules'
@@ -38,12 +39,10 @@ class Stack:
             for group in template.param_groups
             for name in (self.names[id(parameter)] for parameter in group["params"])
         }
-        registers = [register for m in live.model.modules() for register in (m._parameters, m._buffers)]
-        self._places: list[tuple[Any, str, str]] = [
-            (register, key, self.names[id(tensor)])
-            for register in registers
-            for key, tensor in register.items()
-            if tensor is not None
+        #: Adam's steps so far, by client and by parameter in the order of `moments`.
+        self.counts = np.zeros((size, 0 if isinstance(template, SGD) else len(self.moments)), dtype=np.int64)
+        self._places = [
+            (holder, key, self.names[id(holder[key])]) for holder, key in live.snapshot.holders(self.names)
         ]
         self._rows: dict[tuple[int, int], Rows] = {}
 
@@ -70,6 +69,7 @@ class Stack:
 
     def forget(self) -> None:
         """Zero all that must not carry over from the clients before."""
+        self.counts[:] = 0
         for tensor in (*self.buffers.values(), *(t for own in self.moments.values() for t in own.values())):
             tensor.zero_()
 
@@ -91,13 +91,14 @@ class Stack:
         tensors = {name: t[span].detach().requires_grad_(trained[name]) for name, t in self.tensors.items()}
         device = next(iter(tensors.values())).device
         cuda, groups = device.type == "cuda", []
-        for group in self._template.param_groups:
+        for group in self.template.param_groups:
             own = [tensors[self.names[id(parameter)]] for parameter in group["params"]]
             rate = torch.zeros((), dtype=torch.float32, device=device) if cuda else 0.0
             groups.append(
                 {**group, "params": own, "lr": rate, "fused": cuda, "foreach": False, "capturable": cuda}
             )
-        optimizer, counters = type(self._template)(groups), []  # type: ignore[call-arg]
+        optimizer, counters = type(self.template)(groups), []  # type: ignore[call-arg]
+        vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # some steps are never captured
         for name, moments in self.moments.items():
             state = optimizer.state[tensors[name]] = {key: value[span] for key, value in moments.items()}
             if not isinstance(optimizer, SGD):
@@ -107,16 +108,16 @@ class Stack:
     @contextmanager
     def standing_in(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """Have the module use these tensors. What it assigns to one of its buffers is copied into it."""
-        for register, key, name in self._places:
-            register[key] = tensors[name]
+        for holder, key, name in self._places:
+            holder[key] = tensors[name]
         try:
             yield
-            for register, key, name in self._places:
-                if register[key] is not tensors[name]:
-                    tensors[name].copy_(register[key].detach())
+            for holder, key, name in self._places:
+                if holder[key] is not tensors[name]:
+                    tensors[name].copy_(holder[key].detach())
         finally:
-            for register, key, name in self._places:
-                register[key] = self._live.tensors[name]
+            for holder, key, name in self._places:
+                holder[key] = self._live.tensors[name]
 
 
 def layout_of(tensor: Tensor) -> list[int]:

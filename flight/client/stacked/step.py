@@ -7,22 +7,49 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from flight.client.lean_loop import autocast_for, parameters_of, training_step, unprofiled_step
+from flight.client.stacked.checks import refuse
 from flight.client.stacked.stack import Rows, Stack
 from flight.client.training import RETURNED, Training
 from flight.core.recorder import Tape
 from flight.core.rule import overrides
-from flight.errors import SetupError
+
+_PLACES = ("current_epoch", "is_last_batch", "estimated_stepping_batches", "num_training_batches")
 
 
 class Unshared:
     """Stands for a number on which a stack's clients may disagree, such as `batch_idx`. Any use is an error."""
 
-    def _refuse(self, *_: Any) -> Any:
-        raise SetupError("It reads the batch's index or the epoch only now and then. Unset local.stack.")
+    def __init__(self, model: object) -> None:
+        self.model = model
 
-    __eq__ = __ne__ = __bool__ = __index__ = __hash__ = _refuse
+    def refuse(self, *_: Any) -> Any:
+        refuse(self.model, "its step reads batch_idx, the epoch or the visit's length only now and then")
+
+
+for _name in (
+    "eq ne lt le gt ge bool index float hash add radd sub rsub mul rmul truediv rtruediv floordiv mod".split()
+):
+    setattr(Unshared, f"__{_name}__", Unshared.refuse)
+
+
+@dataclass
+class Place:
+    """Where a step lies in the first client's visit. Unless it is `known`, the module is told only the steps done."""
+
+    done: int
+    epoch: int
+    indices: Sequence[int]
+    known: bool
+
+
+class Taken(Tape):
+    """A step's log, in which each tensor has a value for each client, and which parameters had a gradient."""
+
+    stepped: list[bool]
 
 
 @dataclass
@@ -33,44 +60,64 @@ class StackedStep:
     rows: Rows
     training: Training
     precision: str
-    done: int  # steps
-    indices: Sequence[Any]
+    place: Place
     sizes: Sequence[int]
 
-    def __call__(self, batches: Sequence[Any], capturable: bool = False) -> Tape:
-        """Each tensor in the log has a value for each client."""
+    def __call__(self, batches: Sequence[Any], capturable: bool = False) -> Taken:
         model: Any = self.training.model
-        tape, accumulate = Tape(), self.training.local.accumulate
-        vars(model)["log"], model._trainer.global_step = tape.log, self.done
-        parameters = parameters_of(self.rows.optimizer)
+        taken, optimizer = Taken(), self.rows.optimizer
+        parameters, groups = parameters_of(optimizer), [dict(group) for group in optimizer.param_groups]
+        vars(model)["log"] = taken.log
         try:
-            for number, (batch, index) in enumerate(zip(batches, self.indices, strict=True), start=1):
-                tape.batch_size = self.sizes[number - 1]
-                outputs = self._mapped(self._forward, tape, index, batch)
-                (outputs["loss"].sum() / accumulate).backward()
-                outputs["loss"] = outputs["loss"].detach() / accumulate
-                if number == len(batches):
-                    self._update(parameters)
-                    model._trainer.global_step += 1
-                if not tape.has("train/loss"):
-                    tape.add(RETURNED, outputs["loss"], tape.batch_size)
-                if overrides(model, LightningModule, "on_train_batch_end"):
-                    self._mapped(self._after_batch, tape, index, batch, outputs)
+            for number, batch in enumerate(batches):
+                taken.batch_size = self.sizes[number]
+                self._train_on(batch, self._tell_place(number), taken, steps=number + 1 == len(batches))
+            taken.stepped = [parameter.grad is not None for parameter in parameters]
         finally:
             del vars(model)["log"]
             for parameter in parameters:
                 parameter.grad = None
-        return tape
+        for old, new in zip(groups, optimizer.param_groups, strict=True):
+            if changed := [name for name in old if old[name] is not new[name]]:
+                refuse(model, f"its step sets the optimiser's {changed[0]} (local.schedule works)")
+        return taken
+
+    def _tell_place(self, number: int) -> Any:
+        """Set what the module can ask its trainer, and return the batch's index."""
+        training, place = self.training, self.place
+        index, unshared = place.indices[number], Unshared(training.model)
+        facts = (place.epoch, index + 1 == len(training), training.total_steps, len(training))
+        trainer = vars(training.model.trainer)
+        trainer.update(zip(_PLACES, facts if place.known else [unshared] * len(facts), strict=True))
+        trainer.update(global_step=place.done, optimizers=[self.rows.optimizer])
+        return index if place.known else unshared
+
+    def _train_on(self, batch: Any, index: Any, taken: Taken, steps: bool) -> None:
+        model: Any = self.training.model
+        outputs = self._mapped(self._forward, taken, index, batch)
+        loss = outputs["loss"] / self.training.local.accumulate
+        loss.sum().backward()
+        outputs["loss"] = loss.detach()
+        if steps:
+            self._update(parameters_of(self.rows.optimizer))
+            model.trainer.global_step += 1
+        if not taken.has("train/loss"):
+            taken.add(RETURNED, outputs["loss"], taken.batch_size)
+        if overrides(model, LightningModule, "on_train_batch_end"):
+            self._mapped(self._after_batch, taken, index, batch, outputs)
 
     def _forward(self, index: Any, batch: Any) -> dict[str, Tensor]:
         model = self.training.model
         if model.on_train_batch_start(batch, index) == -1:
-            raise SetupError("Its on_train_batch_start ends the epoch. Unset local.stack.")
+            refuse(model, "its on_train_batch_start ends the epoch")
         with autocast_for(self.precision, self.training.visit.device):
             loss, outputs = training_step(model, batch, index)
         if loss is None:
-            raise SetupError("Its training_step returned no loss. Unset local.stack.")
-        return {**{name: value for name, value in outputs.items() if isinstance(value, Tensor)}, "loss": loss}
+            refuse(model, "its training_step returned no loss")
+        return {
+            **{name: value for name, value in outputs.items() if isinstance(value, Tensor)},
+            "loss": loss.reshape(()),
+        }
 
     def _after_batch(self, index: Any, batch: Any, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         self.training.model.on_train_batch_end(outputs, batch, index)
@@ -81,8 +128,11 @@ class StackedStep:
         first = len(tape.entries)
 
         def one_client(tensors: dict[str, Tensor], *own: Any) -> Any:
-            with self.stack.standing_in(tensors):
+            with self.stack.standing_in(tensors), _PaddingRows():
                 outputs = hook(index, *own)
+            for entry in tape.entries[first:]:
+                if isinstance(entry.value, Unshared):
+                    entry.value.refuse()
             entries = enumerate(tape.entries[first:], first)
             return outputs, {
                 at: entry.value.reshape(()) for at, entry in entries if isinstance(entry.value, Tensor)
@@ -104,15 +154,26 @@ class StackedStep:
                 for rule in training.gradient_rules:
                     rule.adjust_gradients(training.model, visit)
                     if visit.recorder.entries:  # type: ignore[attr-defined]
-                        raise SetupError(
-                            f"{type(rule).__name__} logs in adjust_gradients, so it is not elementwise."
-                        )
+                        refuse(training.model, f"{type(rule).__name__} logs in adjust_gradients")
         if training.local.clip_norm is not None:
             _clip(
                 [parameter.grad for parameter in parameters if parameter.grad is not None],
                 training.local.clip_norm,
             )
         unprofiled_step(rows.optimizer)
+
+
+class _PaddingRows(TorchFunctionMode):
+    """`vmap` joins the clients' embedding tables, and would keep only the first one's padding row from training."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.embedding or kwargs.get("padding_idx") is None:
+            return function(*args, **kwargs)
+        indices, table = args
+        options: dict[str, Any] = {**kwargs, "padding_idx": None}
+        rows = function(indices, table, **options)
+        return torch.where((indices == kwargs["padding_idx"] % len(table))[..., None], rows.detach(), rows)
 
 
 def _clip(gradients: list[Tensor], limit: float) -> None:
