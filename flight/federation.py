@@ -11,6 +11,8 @@ from flight.aggregators import FedAvg
 from flight.core import Aggregator, Callback, ClientRule, LocalTraining, Run, Sampler
 from flight.core.hardware import Hardware
 from flight.errors import SetupError, check_choice, check_count, check_flag
+from flight.errors.limits import check_path, check_rounds, check_threads, check_workers
+from flight.errors.types import typed
 from flight.evaluation.defaults import default_monitors
 from flight.runfolder.settings import Composed
 from flight.samplers import Uniform
@@ -20,8 +22,10 @@ from flight.server.fitting import Fitting
 from flight.server.result import Result
 from flight.tracking.accounts import Accounts
 from flight.tracking.progress import Heading, Progress
+from flight.workers.ranks import find_ranks
 
 
+@typed
 class Federation:
     """Clients that train one kind of module together.
 
@@ -86,14 +90,21 @@ class Federation:
         data = planning.check_datasets("datasets", datasets)
         check_count("seed", seed, least=0)
         check_count("workers", workers)
+        if find_ranks().size == 1:
+            check_workers(workers)
+        check_threads(threads)
+        if output is not None:
+            check_path("output", output)
         check_count("evaluate_every", evaluate_every)
         check_count("cache_mb", cache_mb, least=0)
         check_choice("non_finite", non_finite, ("auto", "stop", "exclude"))
-        aggregator = _checked("aggregator", FedAvg() if aggregator is None else aggregator, Aggregator)
-        sampler = _checked("sampler", Uniform() if sampler is None else sampler, Sampler)
-        for name, parts, kind in (("rules", rules, ClientRule), ("callbacks", callbacks, Callback)):
-            for part in _checked(name, parts, Sequence):
-                if isinstance(_checked(f"An entry of {name}", part, kind), Aggregator | Sampler):
+        aggregator = FedAvg() if aggregator is None else aggregator
+        sampler = Uniform() if sampler is None else sampler
+        for name, parts in (("rules", rules), ("callbacks", callbacks)):
+            if not isinstance(parts, Sequence):
+                raise SetupError(f"{name} is a {type(parts).__name__}: give a list, as their order matters.")
+            for part in parts:
+                if isinstance(part, Aggregator | Sampler):
                     raise SetupError(
                         f"{type(part).__name__} is among the callbacks: pass it as aggregator= or sampler=."
                     )
@@ -113,6 +124,7 @@ class Federation:
             )
             if sets is not None
         }
+        self._may_stop = bool(callbacks)
         monitors = default_monitors(model, data, scored, callbacks)
         self._given = Arguments(
             model=model,
@@ -131,7 +143,7 @@ class Federation:
                 *([Progress()] if progress else []),
             ],
             clients_per_round=planning.cohort_size(clients_per_round, len(data)),
-            local=_checked("local", local or LocalTraining(), LocalTraining),
+            local=local or LocalTraining(),
             evaluate_every=evaluate_every,
             non_finite=non_finite,
             seed=int(seed),
@@ -139,7 +151,7 @@ class Federation:
             workers=workers,
             hardware=Hardware(accelerator, threads, deterministic),
             precision=precision,
-            cache_bytes=cache_mb * 2**20,
+            cache_bytes=int(cache_mb) * 2**20,
             config=config or {},
         )
 
@@ -151,18 +163,11 @@ class Federation:
             overwrite: Replace the run in `output` instead of continuing it. That run is kept if this one is
                 refused, and continued if Slurm or torchrun has restarted the job.
         """
-        check_count("rounds", rounds, least=0)
+        check_rounds(rounds, self._may_stop)
         check_flag("overwrite", overwrite)
         return Fitting(self._given, int(rounds), overwrite).complete()
 
     def check(self, rounds: int) -> Run:
         """Make the start-up checks of `fit`, and return the run as it is before round 0. `output` is not touched."""
-        check_count("rounds", rounds, least=0)
+        check_rounds(rounds, self._may_stop)
         return Fitting(self._given, int(rounds)).prepare()
-
-
-def _checked(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind) or isinstance(value, str):
-        wanted = "a list" if kind is Sequence else f"an instance of flight.{kind.__name__}"
-        raise SetupError(f"{name} is {value!r}: give {wanted}.")
-    return value

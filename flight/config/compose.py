@@ -9,10 +9,10 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flight.config import lists
+from flight.config import lists, recipes
 from flight.config.catalogue import GROUPS, LISTS, PRESETS, Catalogue
 from flight.config.overrides import LITERAL
-from flight.config.schema import checked, typed_like
+from flight.config.schema import checked, typed_section
 from flight.config.targets import builds, is_text_model
 from flight.errors import SetupError, nearest
 from flight.runfolder.settings import flatten
@@ -47,10 +47,10 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
     except OmegaConfBaseException as error:
         raise SetupError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for group in GROUPS:
-        settings[group] = {"name": choices[group], **_typed(group, settings[group], known[group])}
+        settings[group] = {"name": choices[group], **typed_section(group, settings[group], known[group])}
     for group in LISTS:
         for name, defaults in lists.parts_of(known, group).items():
-            settings[group][name] = _typed(f"{group}.{name}", settings[group][name], defaults)
+            settings[group][name] = typed_section(f"{group}.{name}", settings[group][name], defaults)
     if choices["method"] is not None:
         _keep_method(choices, overrides, catalogue)
         for name, part in lists.parts_of(settings, "rules").items():
@@ -59,13 +59,9 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
                     f"method={choices['method']} has an update of its own, which rules=[{name}] would replace. "
                     "Leave one of them out."
                 )
-    return _completed({**{preset: choices[preset] for preset in PRESETS}, **settings})
-
-
-def _typed(path: str, section: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    return section | {
-        key: typed_like(f"{path}.{key}", section[key], value) for key, value in defaults.items()
-    }
+    loaded = recipes.Loaded(_completed({**{preset: choices[preset] for preset in PRESETS}, **settings}))
+    loaded.unlike_byol = recipes.unlike_byol(catalogue, asked, choices, known["local"], overrides)
+    return loaded
 
 
 def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:

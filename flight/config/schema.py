@@ -1,11 +1,17 @@
-"""The types of the settings that belong to no group. Constructors check the rest."""
+"""The types of the built-in settings. Constructors check their ranges, and annotations those of a user's parts."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from flight.errors import SetupError, nearest
+from flight.config.catalogue import Catalogue
+from flight.config.targets import is_own
+from flight.errors import SetupError, check_count, check_range, nearest
+from flight.errors.limits import check_path, check_rounds
+from flight.errors.types import check_type
+from flight.runfolder.settings import flatten
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -92,10 +98,35 @@ class _Settings(_Section):
     wandb: _Wandb
 
 
+# A built-in choice's setting has the type of its default, except for these.
+_DECLARED: dict[str, dict[str, Any]] = {
+    "data": {
+        **dict.fromkeys(("root", "labelled_root", "cache", "encoding"), str | None),
+        **dict.fromkeys(("path_column", "label_column", "client_column", "split_column"), str | None),
+        **dict.fromkeys(("limit", "test_limit", "size", "channels", "assign_tokens"), int | None),
+        **dict.fromkeys(("pixel_min", "pixel_max"), float | None),
+        **dict.fromkeys(("sources", "tasks"), dict[str, Any] | None),
+    },
+    "partition": {"sizes": Literal["equal"] | list[int] | None},
+    "model": dict.fromkeys(("hidden", "out", "probe_tokens"), int | None),
+    "backbone": {"widths": list[int] | None},
+    "update": {"scaler": float | None, "tau": float | None, "selective": bool | None},
+    "aggregator": {
+        **dict.fromkeys(
+            ("assign_rounds", "assign_steps", "assign_batch_size", "assign_accumulate"), int | None
+        ),
+        "keep": int | None,
+        "objectives": list[str] | None,
+        "top_k": int | list[int] | dict[str, int] | None,
+    },
+    "byzantine": {"clients": int | list[int], "classes": int | None, "scale": float | Literal["auto"]},
+}
+
+
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with each number in its proper type, so that lr=1 and lr=1.0 are one experiment."""
     try:
-        return {**settings, **_Settings.model_validate(settings).model_dump()}
+        settings = {**settings, **_Settings.model_validate(settings).model_dump()}
     except ValidationError as error:
         fault = error.errors()[0]
         path = [str(part) for part in fault["loc"] if isinstance(part, str)]
@@ -103,9 +134,28 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         words = fault.get("ctx", {}).get("expected", "").split("'")[1::2]
         hint = nearest(str(fault["input"]), words)
         raise SetupError(f"{key}={fault['input']}: {fault['msg'].replace('Input', 'it')}.{hint}") from None
+    check_rounds(
+        settings["rounds"], may_stop=bool(settings["early_stopping"]["patience"] or "callbacks" in settings)
+    )
+    if settings["output"] is not None:
+        check_path("output", settings["output"])
+    for key, value in flatten(settings).items():
+        if key.partition(".")[0] in _Settings.model_fields:
+            _check_size(key, value)
+    return settings
 
 
-def typed_like(key: str, value: Any, default: Any) -> Any:
+def typed_section(path: str, section: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's or a listed part's settings, checked as far as that is possible without importing its class."""
+    for key in defaults if not is_own(section) else ():
+        _check_built_in(f"{path}.{key}", section[key], _built_in_types(path.partition(".")[0]).get(key, Any))
+    return {
+        **section,
+        **{key: _like(f"{path}.{key}", section[key], value) for key, value in defaults.items()},
+    }
+
+
+def _like(key: str, value: Any, default: Any) -> Any:
     """Check a group's setting against the type of its default. A list, null or auto may replace a number."""
     if value is None or default is None:
         return value
@@ -120,3 +170,35 @@ def typed_like(key: str, value: Any, default: Any) -> Any:
     if wanted:
         raise SetupError(f"{key}={value}: it should be {wanted}.")
     return float(value) if isinstance(default, float) and isinstance(value, int) else value
+
+
+@cache
+def _built_in_types(group: str) -> dict[str, Any]:
+    """From flight's own files, since a user's may give a built-in class any default, such as 1 for 1.0."""
+    catalogue = Catalogue()
+    groups = {"rules": ("update", group), "callbacks": ("byzantine", group)}.get(group, (group,))
+    types: dict[str, Any] = {}
+    for each in groups:
+        for choice in catalogue.files[each]:
+            types |= {
+                key: type(value) for key, value in catalogue.fixed_by(each, choice).items() if key != "name"
+            }
+        types |= _DECLARED.get(each, {})
+    return types
+
+
+def _check_built_in(key: str, value: Any, kind: Any) -> None:
+    if type(value) is int and bool in (kind, *get_args(kind)):
+        raise SetupError(f"{key}={value}: use true or false.")
+    check_type(key, value, kind)
+    for item in value if isinstance(value, list) else [value]:
+        _check_size(key, item)
+    if isinstance(value, str) and key.endswith(("root", "cache")):
+        check_path(key, value)
+
+
+def _check_size(key: str, value: Any) -> None:
+    if type(value) is int and value > 0:
+        check_count(key, value)
+    elif type(value) is float and value > 0:
+        check_range(key, value, 0)

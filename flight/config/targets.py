@@ -38,3 +38,8 @@ def builds(section: Mapping[str, Any], label: str, base: str) -> bool:
 def is_text_model(section: Mapping[str, Any]) -> bool:
     """A text model names no class, as that follows from each client's task."""
     return "_target_" not in section and "pretrained" in section
+
+
+def is_own(section: Mapping[str, Any]) -> bool:
+    """Whether a section builds something that is not flight's."""
+    return not str(section.get("_target_", "flight.")).startswith("flight.")

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from flight.core.contracts import LOOPS
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
+from flight.errors.types import typed
 
 SCHEDULES = ("constant", "cosine", "linear", "exponential")
 
 
+@typed
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining:
     """A visit's budget and loop. The optimiser comes from the module's `configure_optimizers`.

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 import signal
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -16,6 +17,23 @@ __all__ = [
     "check_positive",
     "check_range",
 ]
+
+LARGEST = 3.4e38  # of float32
+# A count must fit 64 bits, unless its setting is listed here. Beyond these, a run would hang or run out of memory.
+MOST = {
+    "seed": 2**256,
+    "threads": 4096,
+    "epochs": 10**6,
+    "min_steps": 10**8,
+    "local.epochs": 10**6,
+    "local.steps": 10**8,
+    "local.accumulate": 10**6,
+    "local.lanes": 1024,
+    "local.stack": 10**5,
+    "aggregator.assign_steps": 10**8,
+    "aggregator.assign_accumulate": 10**6,
+    "augment.pad": 4096,
+}
 
 
 class FlightError(Exception):
@@ -55,6 +73,8 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SetupError(f"{name}={value!r}: use a whole number, {least} or more.")
+    if int(value) > (most := MOST.get(name, 2**63 - 1)):
+        raise SetupError(f"{name}={reprlib.repr(value)} is too large: use {most:,} or less.")
 
 
 def check_flag(name: str, value: object) -> None:
@@ -63,12 +83,22 @@ def check_flag(name: str, value: object) -> None:
 
 
 def check_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise SetupError(f"{name}={value!r}: use a finite number above 0.")
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < _float(value) < math.inf:
+        raise SetupError(f"{name}={reprlib.repr(value)}: use a finite number above 0.")
+    check_range(name, value, 0)
 
 
 def check_range(name: str, value: object, low: float, high: float = math.inf) -> None:
     """Refuse anything but a finite number from `low` to `high`, both included."""
-    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+    if not isinstance(value, Real) or not math.isfinite(_float(value)) or not low <= float(value) <= high:
         bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-        raise SetupError(f"{name}={value!r}: use a number {bounds}.")
+        raise SetupError(f"{name}={reprlib.repr(value)}: use a number {bounds}.")
+    if high == math.inf and float(value) > LARGEST:
+        raise SetupError(f"{name}={reprlib.repr(value)} is too large for 32 bits: use {LARGEST} or less.")
+
+
+def _float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf

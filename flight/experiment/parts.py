@@ -5,11 +5,15 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from flight.config import targets
+from flight.config import recipes, targets
+from flight.config.catalogue import GROUPS, LISTS
 from flight.config.lists import parts_of
 from flight.core import LocalTraining
+from flight.core.contracts import traits
 from flight.data import Augment, ImageData, ImageSet, Partition, load_images, partition
 from flight.errors import SetupError
+from flight.errors.limits import within_memory
+from flight.errors.types import check_settings
 from flight.models import Backbone, Optimizer
 
 Settings = Mapping[str, Any]
@@ -30,28 +34,55 @@ def builds(settings: Settings, group: str, base: str) -> bool:
 
 def instantiate(settings: Settings, group: str, **offered: Any) -> Any:
     """Call a group's `_target_` with its settings, and with those `offered` values that it names."""
-    return _call(settings[group], _label(settings, group), offered)
+    return _call(settings[group], group, _label(settings, group), offered)
 
 
 def instantiate_all(settings: Settings, group: str) -> list[Any]:
     """The parts listed as `rules` or as `callbacks`."""
-    return [_call(part, f"{group}=[{name}]", {}) for name, part in parts_of(settings, group).items()]
+    listed = parts_of(settings, group).items()
+    return [_call(part, f"{group}.{name}", f"{group}=[{name}]", {}) for name, part in listed]
+
+
+def check_own(settings: Settings) -> None:
+    """Check the settings of a user's own classes by their annotations, without building anything."""
+    sections = {group: settings[group] for group in GROUPS}
+    sections |= {
+        f"{group}.{name}": part for group in LISTS for name, part in parts_of(settings, group).items()
+    }
+    for path, section in sections.items():
+        if targets.is_own(section):
+            check_settings(path, targets.target(section, path), _checkable(section))
+
+
+def _checkable(section: Settings) -> dict[str, Any]:
+    """ATC's `top_k` may be given by task, and is spelt out for each client before the class sees it."""
+    return {
+        key: value
+        for key, value in arguments(section).items()
+        if key != "top_k" or not isinstance(value, dict)
+    }
+
+
+def recipe_notes(settings: Settings, model: object) -> list[str]:
+    return [] if traits(model).uses_labels else recipes.notes(settings)
 
 
 def _label(settings: Settings, group: str) -> str:
     return f"{group}={settings[group]['name']}"
 
 
-def _call(section: Settings, label: str, offered: Mapping[str, Any]) -> Any:
+def _call(section: Settings, path: str, label: str, offered: Mapping[str, Any]) -> Any:
     kind = targets.target(section, label)
     signature = inspect.signature(kind)
+    check_settings(path, kind, arguments(section))
     given = {name: make() for name, make in offered.items() if name in signature.parameters}
     given.update(arguments(section))
     try:
         signature.bind(**given)
     except TypeError as error:
         raise SetupError(f"{label} does not fit {kind.__name__}: {error}.") from error
-    return kind(**given)
+    with within_memory(label):
+        return kind(**given)
 
 
 def build_data(settings: Settings) -> ImageData:
