@@ -1,8 +1,9 @@
 """From what the user gave to a checked Plan."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,8 +16,12 @@ from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
 from flight.core.batches import check_wrapped
 from flight.core.contracts import ServesBatches, offers, traits
 from flight.core.sharing import shared_names, statistics_names
+from flight.core.usercode.reach import Reach
+from flight.core.usercode.source import calls_on_batches
+from flight.core.views import draws_once
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_count
+from flight.server.spelling import warn_of_stray_hooks
 
 Factory = Callable[[int], LightningModule]
 
@@ -122,6 +127,34 @@ def check_sizes(sizes: Sequence[int], model: LightningModule, local: LocalTraini
         )
 
 
+def warn_of_oddities(plan: Plan) -> None:
+    """What is allowed, and probably not meant."""
+    warn_of_stray_hooks([plan.model, *plan.rules, *plan.callbacks])
+    _warn_of_dropped(plan.sizes, plan.local)
+    if draws_once(getattr(plan.model, "augment", None)) and calls_on_batches(
+        Reach([type(plan.model)]), "augment"
+    ):
+        warnings.warn(
+            f"{type(plan.model).__name__} calls its `augment` itself, and torchvision's transforms draw once for all "
+            "the images of a batch. Call it on each image, as in torch.stack([self.augment(x) for x in images]).",
+            stacklevel=2,
+        )
+
+
+def _warn_of_dropped(sizes: Sequence[int], local: LocalTraining) -> None:
+    length = local.batch_size
+    losing = [client for client, size in enumerate(sizes) if size > length and 5 * (size % length) > size]
+    # A last batch of one is dropped whatever `drop_last` says.
+    if local.drop_last and (losing := [client for client in losing if sizes[client] % length > 1]):
+        worst = max(losing, key=lambda client: sizes[client] % length / sizes[client])
+        warnings.warn(
+            f"local.drop_last discards over a fifth of the data of {len(losing)} of the {len(sizes)} clients in each "
+            f"epoch: client {worst} loses {sizes[worst] % length} of its {sizes[worst]} examples at "
+            f"local.batch_size={length}. Set local.drop_last=false, or use a smaller batch.",
+            stacklevel=2,
+        )
+
+
 def cohort_size(asked: int | float | None, clients: int) -> int:
     """A count is taken as it is. A float is a fraction of the clients, and selects at least one."""
     if asked is None:
@@ -133,7 +166,7 @@ def cohort_size(asked: int | float | None, clients: int) -> int:
                 f"clients_per_round={asked}, but there are {clients} clients. Use {clients} or fewer."
             )
         return int(asked)
-    if not isinstance(asked, float) or not 0 < asked <= 1:
+    if not isinstance(asked, Real) or not 0 < float(asked) <= 1:
         raise SetupError(
             f"clients_per_round={asked!r}: use a whole number, or a fraction above 0 and up to 1.0."
         )
