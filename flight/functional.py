@@ -2,6 +2,7 @@
 
 from flight.aggregators.atc import atc_mixing
 from flight.aggregators.robust.bulyan import bulyan
+from flight.errors.types import type_exports
 from flight.evaluation.knn import knn_predict
 from flight.models.losses import byol_loss, nt_xent_loss, simsiam_loss
 from flight.samplers.clustered import clustered_by_similarity, clustered_by_size
@@ -16,3 +17,4 @@ __all__ = [
     "nt_xent_loss",
     "simsiam_loss",
 ]
+type_exports(globals())

@@ -8,6 +8,7 @@ from flight.aggregators.fedprox import FedProx, FedProxClient
 from flight.aggregators.local import Local
 from flight.aggregators.mean import RunningMean
 from flight.aggregators.robust import Bulyan, Krum, Median, MultiKrum, TrimmedMean
+from flight.errors.types import type_exports
 
 __all__ = [
     "ATC",
@@ -25,3 +26,4 @@ __all__ = [
     "RunningMean",
     "TrimmedMean",
 ]
+type_exports(globals())

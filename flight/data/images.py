@@ -216,8 +216,8 @@ class ImageData:
     test: ImageSet | None = None
     knn_bank: ImageSet | None = None
     knn_queries: ImageSet | None = None
-    classes: list[str] = field(default_factory=list)
-    sites: list[str] | None = field(default=None, repr=False)
+    classes: list[Any] = field(default_factory=list)
+    sites: list[Any] | None = field(default=None, repr=False)
     fingerprint: str = ""
     report: list[str] = field(default_factory=list, repr=False)
     record: dict[str, Any] = field(default_factory=dict, repr=False)

@@ -10,12 +10,14 @@ from flight.core import seeding
 from flight.core.batches import fetcher, in_order, place, to_device
 from flight.data import ImageSet
 from flight.errors import RunError, SetupError, check_choice, check_count, check_positive
+from flight.errors.types import typed
 from flight.evaluation.features import BATCH
 from flight.models.heads import PUBLISHED_HEADS, mlp_head, width_of
 
 __all__ = ["finetune"]
 
 
+@typed
 def finetune(
     backbone: nn.Module,
     labelled: ImageSet,

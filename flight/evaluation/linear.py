@@ -7,10 +7,12 @@ from torch import Tensor
 
 from flight.core import seeding
 from flight.errors import RunError, SetupError, check_count, check_positive
+from flight.errors.types import typed
 
 __all__ = ["linear_predict"]
 
 
+@typed
 def linear_predict(
     queries: Tensor,
     features: Tensor,

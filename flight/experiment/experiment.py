@@ -12,6 +12,7 @@ from flight.config.catalogue import Catalogue
 from flight.config.compose import load_settings
 from flight.config.naming import run_folder
 from flight.errors import SetupError, check_flag
+from flight.errors.types import typed
 from flight.runfolder import layout
 from flight.workers.ranks import find_ranks
 
@@ -82,6 +83,7 @@ class Experiment:
         return result
 
 
+@typed
 def build(overrides: Sequence[str], *, config_dirs: Sequence[str | os.PathLike[str]] = ()) -> Experiment:
     """The experiment that `flight train` would run. Its settings are checked now; no data is read yet.
 

@@ -1,5 +1,6 @@
 """LightningModules for images. Each also trains under a plain Trainer."""
 
+from flight.errors.types import type_exports
 from flight.models.backbones import Backbone
 from flight.models.byol import BYOL
 from flight.models.moco import MoCo
@@ -10,3 +11,4 @@ from flight.models.simsiam import SimSiam
 from flight.models.supervised import Supervised
 
 __all__ = ["BYOL", "Backbone", "MoCo", "MultiTask", "Optimizer", "SimCLR", "SimSiam", "Supervised"]
+type_exports(globals())

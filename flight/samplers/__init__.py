@@ -1,7 +1,9 @@
 """Ways to choose a round's clients and their aggregation weights."""
 
+from flight.errors.types import type_exports
 from flight.samplers.clustered import ClusteredBySimilarity, ClusteredBySize
 from flight.samplers.multinomial import Multinomial
 from flight.samplers.uniform import Uniform
 
 __all__ = ["ClusteredBySimilarity", "ClusteredBySize", "Multinomial", "Uniform"]
+type_exports(globals())

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from flight.errors import SetupError
+from flight.errors.types import type_exports
 
 if find_spec("transformers") is None:
     raise SetupError(
@@ -26,3 +27,4 @@ __all__ = [
     "TextGenerator",
     "read_rows",
 ]
+type_exports(globals())

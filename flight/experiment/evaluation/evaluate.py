@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from flight.errors import SetupError
+from flight.errors.types import typed
 from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
 from flight.experiment.evaluation.settings import Request, parse
 from flight.files import write_json
@@ -53,6 +54,7 @@ class Outcome:
         return f"eval/{self.name}/top1 = {self.top1:.2f} ({', '.join(facts)})"
 
 
+@typed
 def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Outcome:
     """Score a run's encoder, unless the result is there already. `overrides` are as for `flight evaluate`."""
     outcome = _evaluated(Path(folder).expanduser(), parse(overrides))
