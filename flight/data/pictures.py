@@ -1,5 +1,6 @@
 """Figures of a partition and of augmented pairs. They use no pyplot, so they need no display."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from matplotlib.ticker import MaxNLocator
 
 from flight.core.batches import fetcher
 from flight.core.seeding import derive, rng, seeded
-from flight.data.augment.views import Augment
+from flight.core.views import augmented
 from flight.data.checks import printable
 from flight.data.images import ImageSet
 from flight.data.partitions.dealing import Partition
 from flight.errors import SetupError, check_count
+from flight.errors.types import typed
 
 __all__ = ["pairs_figure", "partition_figure"]
 
@@ -25,6 +27,7 @@ LONGEST_NAME = 24
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
+@typed
 def partition_figure(partition: Partition) -> Figure:
     """Each client's training images: by class as a heat map, and in all as a bar beside it."""
     sizes, counts, classes = np.array(partition.sizes), partition.counts, list(partition.classes)
@@ -61,7 +64,8 @@ def partition_figure(partition: Partition) -> Figure:
     return figure
 
 
-def pairs_figure(images: ImageSet, augment: Augment, seed: int, count: int = 10) -> Figure:
+@typed
+def pairs_figure(images: ImageSet, augment: Callable[..., Any], seed: int, count: int = 10) -> Figure:
     """`count` images chosen by the seed, each above two of its views. Global generators are left as found."""
     check_count("count", count)
     if not len(images):
@@ -69,7 +73,11 @@ def pairs_figure(images: ImageSet, augment: Augment, seed: int, count: int = 10)
     chosen = rng(seed, "pairs picture").choice(len(images), min(count, len(images)), replace=False)
     originals = fetcher(images)(torch.from_numpy(chosen))[0].cpu()
     with seeded(derive(seed, "pairs picture")):
-        rows = {"image": originals, "view 1": augment(originals), "view 2": augment(originals)}
+        rows = {
+            "image": originals,
+            "view 1": augmented(augment, originals),
+            "view 2": augmented(augment, originals),
+        }
     figure = Figure(figsize=(0.4 + 1.1 * len(chosen), 3.4), dpi=150, layout="constrained")
     grid = figure.subplots(len(rows), len(chosen), squeeze=False)
     for panels, (name, batch) in zip(grid, rows.items(), strict=True):

@@ -1,6 +1,8 @@
 """Networks from images in [0, 1] to feature vectors."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from flight.core.tracing import is_stacked
 from flight.errors import SetupError, check_choice, check_count
+from flight.errors.limits import check_weights
 
 BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet", "pfl_cnn")
 SMALL_IMAGE = 64  # up to this many pixels a side, a ResNet has a 3×3 stem and no max-pool
@@ -121,6 +124,7 @@ def _network(name: str, channels: int, size: int, widths: Sequence[int] | None) 
 
 
 def _cnn(channels: int, widths: Sequence[int]) -> tuple[nn.Module, int]:
+    check_weights(f"backbone.widths={widths}", 9 * sum(map(math.prod, pairwise((channels, *widths)))))
     layers: list[nn.Module] = []
     for inputs, outputs in zip((channels, *widths), widths, strict=False):
         layers += [
@@ -139,6 +143,9 @@ class _GlobalMean(nn.Module):
 
 
 def _dense(layers: list[nn.Module], inputs: int, widths: Sequence[int]) -> tuple[nn.Module, int]:
+    check_weights(
+        f"this data.size and backbone.widths={widths}", sum(map(math.prod, pairwise((inputs, *widths))))
+    )
     layers = [*layers, nn.Flatten()]
     for before, after in zip((inputs, *widths), widths, strict=False):
         layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]

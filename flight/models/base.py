@@ -8,6 +8,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from flight.core.tracing import is_stacked
+from flight.core.views import augmented
 from flight.errors import SetupError
 from flight.models.heads import Encoder
 from flight.models.optimizer import Optimizer
@@ -68,7 +69,7 @@ class SelfSupervised(ImageModel):
         if not isinstance(images, Tensor):
             x1, x2 = images
         elif self.augment is not None:
-            x1, x2 = self.augment(images), self.augment(images)
+            x1, x2 = augmented(self.augment, images), augmented(self.augment, images)
         else:
             raise SetupError(
                 f"{type(self).__name__} needs two views of each image: "

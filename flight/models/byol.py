@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from flight.errors import check_choice, check_range
+from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, MakeOptimizer, SelfSupervised, follow
 from flight.models.heads import Encoder, head_sizes, mlp_head, width_of
 from flight.models.losses import byol_loss
@@ -44,6 +45,7 @@ class BYOL(SelfSupervised):
         check_choice("model.predictor", predictor, ("mlp", "linear", "none"))
         check_range("model.momentum", momentum, 0, 1)
         hidden, out = head_sizes(backbone, hidden, out)
+        check_weights(f"model.out={out}", out * out * (predictor == "linear"))
         super().__init__(Encoder(backbone, mlp_head(width_of(backbone), hidden, out)), augment, optimizer)
         self.predictor: nn.Module | None = None
         if predictor != "none":

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from flight.core.contracts import HasWidth, offers
 from flight.errors import SetupError, check_count
+from flight.errors.limits import check_weights
 
 SMALL_HEADS = (256, 64)
 PUBLISHED_HEADS = (4096, 2048)
@@ -30,6 +31,9 @@ def head_sizes(
     sizes = (default[0] if hidden is None else hidden, default[1] if out is None else out)
     check_count("model.hidden", sizes[0])
     check_count("model.out", sizes[1])
+    check_weights(
+        f"model.hidden={sizes[0]} and model.out={sizes[1]}", (width_of(backbone) + sizes[1]) * sizes[0]
+    )
     return sizes
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from flight.errors import check_choice, check_count, check_positive, check_range
+from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, MakeOptimizer, SelfSupervised, follow
 from flight.models.heads import Encoder, head_sizes, mlp_head, width_of
 from flight.models.losses import moco_loss
@@ -63,6 +64,7 @@ class MoCo(SelfSupervised):
         check_count("model.queue", queue)
         width = width_of(backbone)
         hidden, out = head_sizes(backbone, hidden, out, published=(width, 128))
+        check_weights(f"model.queue={queue}", queue * out)
         head = nn.Linear(width, out) if projector == "linear" else mlp_head(width, hidden, out)
         super().__init__(Encoder(backbone, head), augment, optimizer)
         self.target = deepcopy(self.encoder).requires_grad_(False)

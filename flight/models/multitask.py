@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from flight.core.logits import decisive
+from flight.core.views import augmented
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
+from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, ImageModel, MakeOptimizer
 from flight.models.heads import head_sizes, mlp_head, width_of
 from flight.models.losses import nt_xent_loss, simsiam_loss
@@ -62,6 +64,7 @@ class MultiTask(ImageModel):
         label_sets: Sequence[Sequence[int]] | None = None,
     ) -> None:
         check_count("classes", classes)
+        check_weights(f"classes={classes}", width_of(backbone) * classes)
         check_positive("model.temperature", temperature)
         super().__init__(augment, optimizer or Optimizer())
         width, (hidden, out) = width_of(backbone), head_sizes(backbone, hidden, out)
@@ -103,7 +106,7 @@ class MultiTask(ImageModel):
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
         if self.objective is None:
-            return F.cross_entropy(self(images if self.augment is None else self.augment(images)), labels)
+            return F.cross_entropy(self(augmented(self.augment, images)), labels)
         check_choice("objective", self.objective, self.objectives)
         return self._rotation(images) if self.objective == "rotation" else self._two_views(images)
 
@@ -123,7 +126,7 @@ class MultiTask(ImageModel):
             raise SetupError(
                 f"{self.objective} needs two views of each image: pass augment=flight.data.Augment()."
             )
-        x1, x2 = self.augment(images), self.augment(images)
+        x1, x2 = augmented(self.augment, images), augmented(self.augment, images)
         if self.objective == "simclr":
             z1, z2 = self.projectors["simclr"](self.backbone(torch.cat([x1, x2]))).chunk(2)
             return nt_xent_loss(z1, z2, self.temperature)

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from flight.core.views import augmented
 from flight.errors import check_count
+from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, ImageModel, MakeOptimizer
 from flight.models.heads import width_of
 from flight.models.optimizer import Optimizer
@@ -27,6 +29,7 @@ class Supervised(ImageModel):
         private_head: bool = False,
     ) -> None:
         check_count("classes", classes)
+        check_weights(f"classes={classes}", width_of(backbone) * classes)
         super().__init__(augment, optimizer or Optimizer(lr=0.05, momentum=0.0, weight_decay=0.0))
         self.backbone = backbone
         self.head = nn.Linear(width_of(backbone), classes)
@@ -41,7 +44,7 @@ class Supervised(ImageModel):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, labels = batch
-        loss = self._loss(images if self.augment is None else self.augment(images), labels)
+        loss = self._loss(augmented(self.augment, images), labels)
         self.log("train/loss", loss, batch_size=len(labels))
         return loss
 

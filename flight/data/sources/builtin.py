@@ -25,7 +25,7 @@ from flight.data.partitions.subsets import limited
 from flight.data.pixels import Pixels
 from flight.data.progress import say, tracked
 from flight.data.sources.source import Source
-from flight.errors import SetupError
+from flight.errors import SetupError, check_range
 
 DIGITS_SIZE = 16
 DIGITS_TESTED = 397
@@ -176,6 +176,7 @@ def _download(name: str, kind: Any, root: Path, allowed: bool, remedy: str) -> N
 def _converted(name: str, native: np.ndarray, form: Form, cache: Path) -> Pixels:
     count, channels, _, side = native.shape
     shape = (form.channels or channels, form.size or side, form.size or side)
+    check_range(f"For {name}, data.size", shape[1], 1, 1024)  # more would only fill the disk
     form = replace(form, channels=shape[0], size=shape[1])
     original = Pixels(torch.from_numpy(native))
     if shape == native.shape[1:]:
