@@ -69,7 +69,10 @@ def _fit(experiment: Any, overwrite: bool) -> None:
 
 def _sweep(cells: dict[str, Any], overwrite: bool) -> int:
     from flight.experiment.experiment import tell
+    from flight.experiment.parts import check_own
 
+    for cell in cells.values():
+        check_own(cell.settings)
     labels, failed = list(cells), {}
     parent = cells[labels[-1]].folder.parent
     for label in labels:

@@ -30,6 +30,7 @@ def build_clients(settings: Settings) -> Clients:
             optimizer=lambda: parts.build_optimizer(settings),
         )
     report, wanted = [*data.report, *dealt.notes], settings["knn"]["enabled"]
+    report += parts.recipe_notes(settings, model)
     if data.knn_bank is None and wanted:
         raise SetupError("knn.enabled=true needs labels. Name a labelled set with data.labelled_root.")
     if data.knn_bank is None and wanted is None and not uses_labels:

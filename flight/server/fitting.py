@@ -22,6 +22,7 @@ from flight.runfolder.settings import differences
 from flight.server import planning, restarts
 from flight.server.arguments import Arguments
 from flight.server.final_models import FinalModels
+from flight.server.guard import Guard
 from flight.server.provenance import Provenance
 from flight.server.publishing import Publisher
 from flight.server.result import Result
@@ -88,6 +89,7 @@ class Fitting:
             callbacks=given.callbacks,
         )
         planning.check_sizes(plan.sizes, model, local)
+        planning.warn_of_oddities(plan)
         if not plan.same_model:
             planning.check_shared_layers(plan)
         plan = choose_loop(plan, self.device)
@@ -129,6 +131,7 @@ class Fitting:
                 return Result(run, FinalModels(run), was_finished=True)
             stack.callback(self.provenance.note_drift)
         check_disk(run.plan, given.output, given.cache_bytes)
+        self.guard = Guard(run, self.engine.brief, spawns=given.workers > 1, launched=links is not None)
         with self._recorded(run, archive), ExitStack() as workers:
             if links is not None:
                 start = {"length": run.plan.schedule_rounds, "initial": self.modules.tensors()}
@@ -180,7 +183,8 @@ class Fitting:
         expected = given.non_finite == "auto" and any(callback.expects_faults for callback in given.callbacks)
         exclude = expected or given.non_finite == "exclude"
         with Publisher(run, archive) as publisher:
-            loop = RoundLoop(run, given.sampler, given.aggregator, [*given.callbacks, publisher], exclude)
+            callbacks = [*given.callbacks, self.guard.begun(), publisher]
+            loop = RoundLoop(run, given.sampler, given.aggregator, callbacks, exclude)
             if run.lacks_last_scores:
                 publisher.publish_scores(loop.score_last())
             while not run.done:

@@ -8,6 +8,7 @@ from typing import Any
 from flight.client.engine import Engine
 from flight.core import Update, signals
 from flight.core.messages import Job
+from flight.core.usercode.carrying import Watch
 from flight.errors import Interrupted, RunError, SetupError
 from flight.workers.links import SERVER, Links
 
@@ -30,14 +31,14 @@ def serve(links: Links, engine: Engine) -> None:
                 raise RunError(f"Rank {links.rank} stops, as rank 0 has left.")
 
     engine.check = check
-    weights = None
+    weights, watch = None, Watch(engine.brief)
     while (message := receive(links)) is not None:
         jobs = []
         for fields in message["jobs"].values():
             if fields["weights"] is not None:
                 weights = fields["weights"].to(engine.device)
             jobs.append(Job(**{**fields, "weights": weights}))
-        for ticket, result in zip(message["jobs"], engine.run(jobs), strict=True):
+        for ticket, result in zip(message["jobs"], watch.after(jobs, engine.run(jobs)), strict=True):
             kind, value = ("update", vars(result)) if isinstance(result, Update) else ("answer", result)
             links.send(SERVER, {"ticket": ticket, kind: value})
 
