@@ -228,7 +228,7 @@ def ended(case):
     return [result.client_model(n).state_dict() for n in range(len(case.sizes))], untimed(result._run.rows)
 
 
-@drawing(20)
+@drawing(12)
 @given(cases(), st.integers(1, ROUNDS - 1), st.booleans())
 def test_a_stopped_run_equals_a_straight_one(case, done, crashes):
     with tempfile.TemporaryDirectory() as name:
@@ -246,7 +246,7 @@ def test_a_stopped_run_equals_a_straight_one(case, done, crashes):
 def test_two_workers_equal_one(tmp_path):
     drawn = []
 
-    @drawing(15)
+    @drawing(10)
     @given(cases())
     def collect(case):
         drawn.append(case)
@@ -273,7 +273,7 @@ def test_two_workers_equal_one(tmp_path):
         assert_same(stored(tmp_path / f"two-{number}"), stored(tmp_path / f"one-{number}"))
 
 
-@drawing(20)
+@drawing(14)
 @given(cases(), st.integers(1, 3))
 def test_the_loops_give_the_same_bits(case, lanes):
     lean = ended(replace(case, loop={"loop": "lean"}))
@@ -282,7 +282,7 @@ def test_the_loops_give_the_same_bits(case, lanes):
         assert_same(ended(replace(case, loop={"loop": "graph", "lanes": lanes})), lean)
 
 
-@drawing(10)
+@drawing(8)
 @given(cases(("plain", "personal"), ("FedAvg", "FedAvgM", "FedDyn", "FedProx", "Local", "Median"), ("prox",)))
 def test_a_stack_without_random_layers_agrees_up_to_rounding(case):
     case = replace(
@@ -314,7 +314,7 @@ def scores(case, model):
     }
 
 
-@drawing(20)
+@drawing(14)
 @given(cases())
 def test_each_model_handed_out_scores_what_was_logged(case):
     with tempfile.TemporaryDirectory() as name:

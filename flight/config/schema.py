@@ -198,7 +198,7 @@ def _check_built_in(key: str, value: Any, kind: Any) -> None:
 
 
 def _check_size(key: str, value: Any) -> None:
-    if type(value) is int and value > 0:
-        check_count(key, value)
+    if type(value) is int and not 0 >= value > -(2**63):
+        check_count(key, value, least=0)
     elif type(value) is float and value > 0:
         check_range(key, value, 0)

@@ -32,7 +32,9 @@ MOST = {
     "local.stack": 10**5,
     "aggregator.assign_steps": 10**8,
     "aggregator.assign_accumulate": 10**6,
-    "augment.pad": 4096,
+    "augment.pad": 512,
+    "partition.sizes": 10**12,
+    "byzantine.classes": 10**6,
 }
 
 
@@ -73,7 +75,7 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SetupError(f"{name}={value!r}: use a whole number, {least} or more.")
-    if int(value) > (most := MOST.get(name, 2**63 - 1)):
+    if int(value) > (most := MOST.get(name.partition("[")[0], 2**63 - 1)):
         raise SetupError(f"{name}={reprlib.repr(value)} is too large: use {most:,} or less.")
 
 

@@ -20,6 +20,21 @@ from flight.errors import SetupError
 Checked = TypeVar("Checked", bound=Callable[..., Any])
 _SHOWN = reprlib.Repr()
 _SHOWN.maxstring = _SHOWN.maxother = 60
+# Messages call an argument by its key on the command line. The first start of a module's name that fits decides.
+_SECTIONS = {
+    "aggregators": "aggregator",
+    "core.local": "local",
+    "data.augment": "augment",
+    "data.partitions.dealing": "partition",
+    "data.sources": "data",
+    "faults": "byzantine",
+    "models.backbones": "backbone",
+    "models.optimizer": "local",
+    "models": "model",
+    "rules": "update",
+    "samplers": "sampler",
+    "tracking.wandb": "wandb",
+}
 
 
 class _Type(NamedTuple):
@@ -96,7 +111,8 @@ def _list(entry: _Type) -> _Type:
         alike = isinstance(value, range) or str(getattr(value, "dtype", "object")) != "object"
         return all(map(entry.fits, value[:1] if alike else value))
 
-    return _Type(fits, "a list" if entry is _ANY else f"a list in which each entry is {entry.wording}")
+    short = {_ANY: "a list", _PLAIN[str]: "a list of words"}
+    return _Type(fits, short.get(entry, f"a list in which each entry is {entry.wording}"))
 
 
 def _row(entries: list[_Type]) -> _Type:
@@ -170,7 +186,8 @@ def _checking(function: Any) -> Any:
     if hasattr(function, "_checks_types"):
         return function
     signature, types = inspect.signature(function), cache(lambda: _types(function, written=False))
-    spec = inspect.getfullargspec(function)
+    spec, home = inspect.getfullargspec(function), function.__module__.removeprefix("flight.")
+    section = next((f"{name}." for start, name in _SECTIONS.items() if home.startswith(start)), "")
 
     @wraps(function)
     def checking(*args: Any, **kwargs: Any) -> Any:
@@ -181,7 +198,8 @@ def _checking(function: Any) -> Any:
                 if name in known and not known[name].fits(value):
                     caller = type(args[0]) if function.__name__ == "__init__" else function
                     wording = known[name].wording.replace("null", "None")
-                    raise SetupError(f"{caller.__name__}({name}={_SHOWN.repr(value)}): use {wording}.")
+                    setting = f"{section}{name}={_SHOWN.repr(value)}"
+                    raise SetupError(f"{caller.__name__} got {setting}: give {wording}.")
         return function(*args, **kwargs)
 
     vars(checking).update(__signature__=signature, _checks_types=True)

@@ -56,7 +56,7 @@ def test_every_public_argument_refuses_what_its_annotation_rules_out(target):
         words = set(re.findall(r"\w+", re.sub(r"\[.*\]", "", str(parameter.annotation))))
         wrong = [] if "Any" in words else [1j, *([] if "str" in words else ["no"])]
         for value in wrong + ([True] if wrong and "bool" not in words else []):
-            with pytest.raises(SetupError, match=rf"\({name}={value!r}\): use "):
+            with pytest.raises(SetupError, match=rf"\b{name}={value!r}: give "):
                 target(**{name: value})
 
 
