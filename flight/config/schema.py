@@ -109,7 +109,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
     },
     "partition": {"sizes": Literal["equal"] | list[int] | None},
     "model": dict.fromkeys(("hidden", "out", "probe_tokens"), int | None),
-    "backbone": {"widths": list[int] | None},
+    "backbone": {"widths": list[int] | None, "init": str | None},
     "update": {"scaler": float | None, "tau": float | None, "selective": bool | None},
     "aggregator": {
         **dict.fromkeys(
@@ -181,7 +181,9 @@ def _built_in_types(group: str) -> dict[str, Any]:
     for each in groups:
         for choice in catalogue.files[each]:
             types |= {
-                key: type(value) for key, value in catalogue.fixed_by(each, choice).items() if key != "name"
+                key: type(value)
+                for key, value in catalogue.fixed_by(each, choice).items()
+                if key != "name" and value is not None
             }
         types |= _DECLARED.get(each, {})
     return types

@@ -111,8 +111,8 @@ def _list(entry: _Type) -> _Type:
         alike = isinstance(value, range) or str(getattr(value, "dtype", "object")) != "object"
         return all(map(entry.fits, value[:1] if alike else value))
 
-    short = {_ANY: "a list", _PLAIN[str]: "a list of words"}
-    return _Type(fits, short.get(entry, f"a list in which each entry is {entry.wording}"))
+    short = {"anything": "a list", "text": "a list of words", "text, or a path": "a list of folders"}
+    return _Type(fits, short.get(entry.wording, f"a list in which each entry is {entry.wording}"))
 
 
 def _row(entries: list[_Type]) -> _Type:

@@ -1,6 +1,7 @@
 """Starting workers on this machine. Run as a module, this file is such a worker."""
 
 import io
+import linecache
 import os
 import pickle
 import subprocess
@@ -50,7 +51,7 @@ def spawned(brief: Brief, hardware: Hardware, size: int) -> Iterator[Links]:
     with tempfile.TemporaryDirectory(prefix="flight-workers-") as folder:
         path = str(Path(folder) / "store")
         store = distributed.FileStore(path, -1)
-        store.set("hashes", pickle.dumps(spaces.hashes))  # type: ignore[arg-type]
+        store.set("hashes", pickle.dumps((spaces.hashes, spaces.sources())))  # type: ignore[arg-type]
         try:
             for rank in range(1, size):
                 command = [sys.executable, "-m", __name__, path, str(rank), str(size), str(payload.tell())]
@@ -104,7 +105,8 @@ def _leave_with_parent() -> None:
 
 def _catch_up(store: distributed.Store, rank: int, folder: Path) -> None:
     """Take over what the script has changed in the Python modules and classes that this process imports anew."""
-    hashes = pickle.loads(store.get("hashes"))
+    hashes, sources = pickle.loads(store.get("hashes"))
+    linecache.cache.update(sources)
     store.set(f"differing/{rank}", pickle.dumps(namespaces.differing(hashes)))  # type: ignore[arg-type]
     store.add("compared", 1)
     while not store.add("packed", 0):

@@ -4,7 +4,7 @@ import inspect
 import pickle
 import re
 from copy import deepcopy
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, Optional
@@ -76,6 +76,11 @@ def settings():
                     yield {group: choice}, f"{path}.{key}", value
 
 
+@cache
+def load(*choices):
+    return load_settings(dict(choices))
+
+
 def check(loaded, key, value):
     """What `load_settings` does after it has merged the files, which is slow."""
     path, _, last = key.rpartition(".")
@@ -89,7 +94,7 @@ def check(loaded, key, value):
 
 def test_every_setting_refuses_values_of_other_types_and_absurd_sizes():
     for choice, key, default in settings():
-        accepted, loaded = [], load_settings(choice)
+        accepted, loaded = [], load(*choice.items())
         for value in ("no", True, 0.5, [[]], 10**400, 1e300):
             try:
                 check(loaded, key, value)
@@ -100,7 +105,7 @@ def test_every_setting_refuses_values_of_other_types_and_absurd_sizes():
         assert accepted != ["no"] or default is None or isinstance(default, str), key
         if isinstance(default, bool):
             with pytest.raises(SetupError):
-                load_settings({**choice, key: None})
+                check(loaded, key, None)
 
 
 def test_all_that_means_what_the_annotation_says_is_accepted():

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import linecache
 import sys
 import threading
 
@@ -64,6 +65,30 @@ def test_changed_values_reach_the_workers(own):
     models.RATE, models.TABLE["scale"][0], models.ACTIVATION = 0.01, 2.0, torch.sigmoid
     models.Mine.weight, models.Mine.penalty = 3.0, lambda self: self.head.weight.sum()
     assert_same(*(outcome(federation(models.Mine(), workers=count).fit(2)) for count in (2, 1)))
+
+
+CELL = """
+from flight import ClientRule
+
+class Options:
+    def __getattr__(self, name):
+        return {"pull": 0.5}[name] if name[0] != "_" else object.__getattribute__(self, name)
+
+OPTIONS = Options()
+
+class Pulls(ClientRule):
+    def on_receive(self, model, visit):
+        self.start = model.head.bias.clone()
+
+    def adjust_gradients(self, model, visit):
+        model.head.bias.grad += OPTIONS.pull * (model.head.bias - self.start)
+"""
+
+
+def test_a_notebooks_rule_is_understood_by_the_workers(monkeypatch):
+    monkeypatch.setitem(linecache.cache, "cell-1.py", (len(CELL), None, CELL.splitlines(True), "cell-1.py"))
+    exec(compile(CELL, "cell-1.py", "exec"), cell := {"__name__": "__main__"})
+    assert_same(*(outcome(federation(rules=[cell["Pulls"]()], workers=count).fit(2)) for count in (2, 1)))
 
 
 def test_a_changed_value_that_cannot_be_copied_is_refused(own):

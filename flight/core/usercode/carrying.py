@@ -1,6 +1,6 @@
 """Sees whether visits leave undeclared state behind for later visits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -43,7 +43,8 @@ class Watch:
         found: list[tuple[Place, int | None]] = [(cell, None) for cell in reach.cells]
         for owner, root in owners:
             found += [(Place(owner, name), root) for name in sorted(names & {*vars(owner), *flow.written})]
-            declared |= {*vars(owner).get("scratch_attributes", ())}
+            listed = vars(owner).get("scratch_attributes")
+            declared |= {*listed} if isinstance(listed, Collection) else set()
         self._places: dict[int | None, list[Place]] = {}  # by the client whose data holds them
         for place, root in [*reach.generators, *(each for each in found if self._is_telling(each[0]))]:
             if root != len(starts) - 1 and place.name not in declared:  # a module is reset before each visit

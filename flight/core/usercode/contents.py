@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from flight.core.describe import content_hash
-from flight.core.usercode.reach import Place, functions_in, is_own
+from flight.core.usercode.reach import Place, attributes_of, functions_in, is_own
 
 _ENTRIES, _ELEMENTS, _DEPTH = (
     64,
@@ -31,16 +31,16 @@ _SEEDED = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
 def glance(value: Any) -> str:
     """Cheap whatever the size, since it samples. The user's objects within are left to their own places."""
-    return _hashed(_tokens(value, False, ()))
+    return _hashed(_tokens(value, False))
 
 
 def scrutiny(value: Any) -> str:
     """Of everything, the code of functions included."""
-    return _hashed(_tokens(value, True, ()))
+    return _hashed(_tokens(value, True))
 
 
 def holds_numbers(value: Any) -> bool:
-    return any(token.startswith(("number", "array")) for token in _tokens(value, False, ()))
+    return any(token.startswith(("number", "array")) for token in _tokens(value, False))
 
 
 def _hashed(tokens: Iterator[str]) -> str:
@@ -50,21 +50,27 @@ def _hashed(tokens: Iterator[str]) -> str:
     return state.hexdigest()[:16]
 
 
-def _tokens(value: Any, whole: bool, above: tuple[int, ...]) -> Iterator[str]:
-    yield type(value).__qualname__
-    if isinstance(value, NoneType | str | bytes):
-        yield repr(value)
-    elif isinstance(value, Number | np.generic):
-        yield f"number {value!r}"
-    elif isinstance(value, Tensor | np.ndarray):
-        yield f"array {tuple(value.shape)} {_array(value, whole)}"
-    elif isinstance(value, type):
-        yield f"{value.__module__}.{value.__qualname__}"
-    elif isinstance(value, ModuleType | logging.Logger):
-        yield value.name if isinstance(value, logging.Logger) else value.__name__
-    elif id(value) not in above and (whole or len(above) < _DEPTH):
-        for inner in _parts(value, whole):
-            yield from _tokens(inner, whole, (*above, id(value)))
+def _tokens(start: Any, whole: bool) -> Iterator[str]:
+    waiting, seen = [(start, 0)], {}  # `seen` also keeps its objects alive, so that no id is used again
+    while waiting:
+        value, depth = waiting.pop()
+        yield type(value).__qualname__
+        if isinstance(value, NoneType | str | bytes):
+            yield repr(value)
+        elif isinstance(value, Number | np.generic):
+            yield f"number {value!r}"
+        elif isinstance(value, Tensor | np.ndarray):
+            yield f"array {tuple(value.shape)} {_array(value, whole)}"
+        elif isinstance(value, type):
+            yield f"{value.__module__}.{value.__qualname__}"
+        elif isinstance(value, ModuleType | logging.Logger):
+            yield value.name if isinstance(value, logging.Logger) else value.__name__
+        elif id(value) not in seen and (whole or depth < _DEPTH):
+            if not isinstance(value, tuple):  # equal ones may or may not be one object
+                seen[id(value)] = value
+            parts = _parts(value, whole)
+            yield str(len(parts))
+            waiting += [(part, depth + 1) for part in parts]
 
 
 def _array(array: Any, whole: bool) -> str:
@@ -107,11 +113,9 @@ def _whole_object(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         cells = [Place(cell, "").value for cell in value.__closure__ or ()] if is_own(value) else []
         return [value.__qualname__, value.__code__, value.__defaults__, cells]
-    if not hasattr(value, "__self__") and (functions := functions_in(value)):
+    if not isinstance(value, MethodType) and (functions := functions_in(value)):
         return functions
-    if isinstance(getattr(value, "__dict__", None), dict) and (
-        is_own(type(value)) or isinstance(value, nn.Module)
-    ):
+    if attributes_of(value) and (is_own(type(value)) or isinstance(value, nn.Module)):
         return [vars(value)]
     try:
         return [cloudpickle.dumps(value)]
@@ -137,4 +141,4 @@ def _object(value: Any) -> list[Any]:
         return [length_hint(value), re.sub(r"0x\w+", "", repr(value)), getattr(value, "_num_yielded", None)]
     if isinstance(value, Mapping) and type(value).__module__.startswith("omegaconf"):
         return [repr(value)]
-    return [{name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}]
+    return [{name: each for name, each in attributes_of(value).items() if not name.startswith("_")}]

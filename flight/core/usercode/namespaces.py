@@ -4,6 +4,8 @@ A pickle names a module or a class, and the new process imports it as its file h
 """
 
 import io
+import linecache
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -32,6 +34,15 @@ class Namespaces:
         self._reach = Reach(roots)
         self._places = dict(self._importable())
         self.hashes = {address: scrutiny(place.value) for address, place in self._places.items()}
+
+    def sources(self) -> dict[str, Any]:
+        """The entries of `linecache` for code that lies in no file, as a notebook's does."""
+        files = {code.function.__code__.co_filename for code in self._reach.code} & linecache.cache.keys()
+        return {
+            file: linecache.cache[file]
+            for file in files
+            if not os.path.exists(file) and linecache.getlines(file)
+        }
 
     def _importable(self) -> Iterator[tuple[Address, Place]]:
         """What lies in `__main__` or inside a function travels by value, and so needs no help."""

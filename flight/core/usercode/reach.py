@@ -60,6 +60,15 @@ def mentioned(code: CodeType) -> set[str]:
     return names
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its own, without asking a `__getattr__`, which may answer anything."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
 def functions_in(member: Any) -> list[FunctionType]:
     """Those that a class's member stands for, without their decorators."""
     if isinstance(member, property):
@@ -68,7 +77,8 @@ def functions_in(member: Any) -> list[FunctionType]:
         return functions_in(member.__func__)
     if isinstance(member, cached_property):
         return functions_in(member.func)
-    inner = inspect.unwrap(member) if callable(member) and not isinstance(member, type) else member
+    is_wrapper = not isinstance(member, type) and "__wrapped__" in attributes_of(member)
+    inner = inspect.unwrap(member) if is_wrapper else member
     return [inner] if isinstance(inner, FunctionType) else []
 
 
@@ -173,10 +183,8 @@ class Reach:
         inside = (
             list(islice(entries, _ENTRIES)) if isinstance(value, dict | list | tuple | set | deque) else []
         )
-        attributes = getattr(value, "__dict__", None)
-        if not isinstance(attributes, dict):
-            return inside
-        if self._owns(type(value)):
+        attributes = attributes_of(value)
+        if type(value).__dictoffset__ and self._owns(type(value)):
             self.objects.append((value, root))
         else:
             drawing = [name for name, each in attributes.items() if isinstance(each, GENERATORS)]
