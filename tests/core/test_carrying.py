@@ -367,6 +367,37 @@ def test_records_scratch_values_and_caches_are_left_alone(name, tmp_path):
         assert_same(outcome(continued), outcome(federation(**HARMLESS[name]()).fit(3)))
 
 
+@pytest.mark.parametrize(
+    ("lines", "carries"),
+    [
+        (["self.count += 1", "return scaled(batch, self.count)"], True),
+        (["type(self).count += 1", "visit.log('count', self.count)", "return batch"], True),
+        (["self.seen.append(1)", "batch = scaled(batch, len(self.seen))", "return batch"], True),
+        (
+            [
+                "self.count += 1",
+                "self.seen.append(self.count)",
+                "self.last[visit.client] = 1",
+                "return batch",
+            ],
+            False,
+        ),
+        (["type(self).count += 1", "return batch"], False),
+        (["self.count = visit.round", "return scaled(batch, self.count)"], False),
+    ],
+)
+def test_code_without_source_is_judged_by_its_bytecode(lines, carries):
+    head = "class Typed(ClientRule):\n count, seen, last = 0, [], {}\n def on_batch(self, batch, visit):"
+    exec(
+        "\n  ".join([head, *lines]),
+        typed := {"__name__": "__main__", "ClientRule": ClientRule, "scaled": scaled},
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        federation(rules=[typed["Typed"]()]).fit(1)
+    assert any("during the run" in str(warning.message) for warning in caught) == carries
+
+
 def test_they_are_left_alone_by_two_workers_too():
     def run(workers):
         rules = [Spy(), Records(), Anchored()]

@@ -14,9 +14,9 @@ from lightning import LightningModule
 
 from flight.core.callback import Callback
 from flight.core.rule import ClientRule
-from flight.core.usercode import source
+from flight.core.usercode import bytecode, source
 from flight.core.usercode.contents import holds_numbers
-from flight.core.usercode.reach import GENERATORS, Code, Place, Reach, is_own, mentioned
+from flight.core.usercode.reach import GENERATORS, Code, Place, Reach, is_own
 from flight.core.usercode.source import Name, Scope
 
 # The hooks of a visit, in order. Any other method that flight or Lightning calls counts as part of a step.
@@ -121,10 +121,17 @@ class Flow:
             for node in nodes:
                 scope = replace(start, holder=code.holder, own=own, variables=source.variables(node) - {own})
                 self._block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body, scope)
-            for name in () if nodes else mentioned(inner):  # without its source, it may do anything with them
-                self._uses += [_Use(Name(name), None), _Use(Name(name, code.holder or "other"), None)]
-                self._call(name, start)
+            for line in () if nodes else bytecode.lines(inner, code.holder):
+                self._line(line, start)
             self._followed[key] = self._set - before
+
+    def _line(self, line: bytecode.Line, scope: Scope) -> None:
+        """Coarser than a statement: no write counts as a cache's."""
+        for name in line.read:
+            self._uses.append(_Use(name, line.written, self._is_stale(name)))
+            self._call(name.text, scope)
+        self._writes += [_Write(name, "change" if line.replaces else "grow") for name in line.written or ()]
+        self._set |= {(name, None) for name in line.written or () if line.replaces}
 
     def _call(self, name: str, scope: Scope) -> None:
         if name not in _ELSEWHERE:
