@@ -8,7 +8,7 @@ from torch.utils.data import Subset, TensorDataset
 from torchmetrics import MeanMetric
 
 from flight import ClientRule, LocalTraining, SetupError
-from flight.aggregators import FedDyn, FedProx, Local
+from flight.aggregators import FedDyn, FedProx, Local, Median
 from flight.client.snapshot import Snapshot
 from flight.data import Augment
 from flight.faults import LabelFlip, SignFlip
@@ -204,6 +204,26 @@ class Late(Logging):
 )
 def test_habits_of_ordinary_modules(model, keep, device):
     agree(device, model, {"keep_optimizer": keep and not isinstance(model, OwnRate)})
+
+
+class Wide(Logging):
+    """Its large layer is used twice, on sequences, and in a penalty."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 6)).double()
+
+    def forward(self, x):
+        first, wide, last = self.body
+        hidden = wide(torch.stack([first(x), first(-x)], dim=1)).relu_().mean(dim=1)
+        return self.head(last(wide(hidden))) * (1 + wide.weight.square().mean())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"local": {"accumulate": 2, "clip_norm": 0.5}}, {"aggregator": Median(1)}]
+)
+def test_large_dense_layers_and_kept_updates_survive_the_reuse_of_memory(options):
+    agree("cpu", Wide(), **options)
 
 
 def test_a_rule_may_give_the_batches_their_form():

@@ -1,9 +1,11 @@
 """Whether a module can be stacked, which a step on two copies of one batch shows before any training."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from flight.client import visiting
@@ -71,13 +73,14 @@ def _try_step(
     training = Training(live.model, visit, brief.rules if with_rules else (), lambda: None)
     training.gradient_rules = []
     stand_in_for(training)
-    optimizer, feed, layouts = checked_optimizer(live.model), Apart(), {}
+    optimizer, feed = checked_optimizer(live.model), Apart()
+    layouts: dict[str, list[int]] = {}
     stack = Stack(live, optimizer, 2, {})
     stack.fill(slice(2), live.tensors)
     rows = stack.rows(0, 2)
     for name, tensor in rows.tensors.items():
         if tensor.requires_grad:
-            tensor.register_hook(lambda gradient, name=name: layouts.update({name: layout_of(gradient[0])}))
+            tensor.register_hook(partial(_note_layout, layouts, name))
     feed.form(batch := next(feed.epoch(training, 0)))
     # A module that may be replayed has promised that its place in the visit makes no difference.
     place = Place(0, 0, [0], known=reads_place or allows(live.model, "graph"))
@@ -85,3 +88,8 @@ def _try_step(
     step([feed.stacked([batch, batch])])
     check_shared(live, "its step")
     return Findings(optimizer, layouts, reads_place)
+
+
+def _note_layout(layouts: dict[str, list[int]], name: str, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        layouts[name] = layout_of(gradient[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from flight.client.live import LiveModel
+from flight.client.stacked.layers import Memory
 
 Layouts = Mapping[str, Sequence[int]]  # by tensor name, its dimensions from the outermost in memory
 _ALIGNED = 16  # values; the rounding of some kernels depends on where a vector begins
@@ -24,6 +25,7 @@ class Rows:
     buffers: dict[str, Tensor]
     optimizer: Optimizer
     counters: list[Tensor]  # Adam's
+    gradients: Memory
 
 
 class Stack:
@@ -44,6 +46,8 @@ class Stack:
         self._places = [
             (holder, key, self.names[id(holder[key])]) for holder, key in live.snapshot.holders(self.names)
         ]
+        self._gradients: dict[str, Tensor] = {}
+        self._blocks: list[tuple[Tensor, int]] = []
         self._rows: dict[tuple[int, int], Rows] = {}
 
     def _like(self, tensor: Tensor, layout: Sequence[int] | None = None) -> Tensor:
@@ -75,11 +79,24 @@ class Stack:
 
     def deltas(self, count: int, sent: Mapping[str, Tensor], like: Tensor) -> Tensor:
         """The first `count` clients' trained parameters minus those `sent`, as (clients, parameters)."""
-        deltas = like.new_empty(count, len(like) + -len(like) % _ALIGNED)[:, : len(like)]
+        deltas = self._unused_block(like)[:count, : len(like)]
         parts = deltas.split([value.numel() for value in sent.values()], dim=1) if sent else ()
         for (name, value), part in zip(sent.items(), parts, strict=True):
             torch.sub(self.tensors[name][:count], value, out=part.view(count, *value.shape))
         return deltas
+
+    def _unused_block(self, like: Tensor) -> Tensor:
+        """Memory for the deltas. Fresh memory is slow on a CPU, so a block serves again once nothing refers to it."""
+
+        def users(block: Tensor) -> int:
+            return torch._C._storage_Use_Count(block.untyped_storage()._cdata)
+
+        for block, alone in self._blocks:
+            if users(block) == alone:
+                return block
+        block = like.new_empty(self._size, len(like) + -len(like) % _ALIGNED)
+        self._blocks = [*self._blocks[-1:], (block, users(block))]
+        return block
 
     def rows(self, start: int, stop: int) -> Rows:
         if (start, stop) not in self._rows:
@@ -103,7 +120,15 @@ class Stack:
             state = optimizer.state[tensors[name]] = {key: value[span] for key, value in moments.items()}
             if not isinstance(optimizer, SGD):
                 counters.append(state.setdefault("step", torch.zeros((), dtype=torch.float32, device=device)))
-        return Rows(tensors, {name: value[span] for name, value in self.buffers.items()}, optimizer, counters)
+        names = {id(tensor): name for name, tensor in tensors.items() if tensor.requires_grad}
+
+        def gradient(tensor: Tensor) -> Tensor | None:
+            if (name := names.get(id(tensor))) is not None and name not in self._gradients:
+                self._gradients[name] = torch.empty_like(self.tensors[name])
+            return None if name is None else self._gradients[name][: len(tensor)]
+
+        buffers = {name: value[span] for name, value in self.buffers.items()}
+        return Rows(tensors, buffers, optimizer, counters, gradient)
 
     @contextmanager
     def standing_in(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from flight.client.lean_loop import autocast_for, parameters_of, training_step, unprofiled_step
 from flight.client.stacked.checks import refuse
+from flight.client.stacked.layers import StackedLayers
 from flight.client.stacked.stack import Rows, Stack
 from flight.client.training import RETURNED, Training
 from flight.core.recorder import Tape
@@ -128,7 +127,7 @@ class StackedStep:
         first = len(tape.entries)
 
         def one_client(tensors: dict[str, Tensor], *own: Any) -> Any:
-            with self.stack.standing_in(tensors), _PaddingRows():
+            with self.stack.standing_in(tensors), StackedLayers(self.rows.gradients):
                 outputs = hook(index, *own)
             for entry in tape.entries[first:]:
                 if isinstance(entry.value, Unshared):
@@ -161,19 +160,6 @@ class StackedStep:
                 training.local.clip_norm,
             )
         unprofiled_step(rows.optimizer)
-
-
-class _PaddingRows(TorchFunctionMode):
-    """`vmap` joins the clients' embedding tables, and would keep only the first one's padding row from training."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is not F.embedding or kwargs.get("padding_idx") is None:
-            return function(*args, **kwargs)
-        indices, table = args
-        options: dict[str, Any] = {**kwargs, "padding_idx": None}
-        rows = function(indices, table, **options)
-        return torch.where((indices == kwargs["padding_idx"] % len(table))[..., None], rows.detach(), rows)
 
 
 def _clip(gradients: list[Tensor], limit: float) -> None:
