@@ -5,7 +5,7 @@ from rounds import bare_rounds, clients_of, flight_rounds, seconds_a_round
 
 import flight
 
-STACKS = {28: 20, 8: 100}  # by the images' side
+STACKS = {28: 50, 8: 100}  # by the images' side
 
 
 def ratio(work, most, ours, bare):

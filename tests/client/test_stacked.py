@@ -220,10 +220,16 @@ class Wide(Logging):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"local": {"accumulate": 2, "clip_norm": 0.5}}, {"aggregator": Median(1)}]
+    "options", [{"local": {"accumulate": 2}}, {"local": {"clip_norm": 0.5}}, {"aggregator": Median(1)}]
 )
 def test_large_dense_layers_and_kept_updates_survive_the_reuse_of_memory(options):
     agree("cpu", Wide(), **options)
+
+
+def test_large_dense_layers_under_adam():
+    model = Wide()
+    model.optimizer = torch.optim.Adam
+    agree("cpu", model, tolerance=1e-6)
 
 
 def test_a_rule_may_give_the_batches_their_form():

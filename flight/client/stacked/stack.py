@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from flight.client.live import LiveModel
-from flight.client.stacked.layers import Memory
 
 Layouts = Mapping[str, Sequence[int]]  # by tensor name, its dimensions from the outermost in memory
 _ALIGNED = 16  # values; the rounding of some kernels depends on where a vector begins
@@ -25,7 +24,6 @@ class Rows:
     buffers: dict[str, Tensor]
     optimizer: Optimizer
     counters: list[Tensor]  # Adam's
-    gradients: Memory
 
 
 class Stack:
@@ -98,6 +96,13 @@ class Stack:
         self._blocks = [*self._blocks[-1:], (block, users(block))]
         return block
 
+    def gradient_memory(self, rows: Rows, parameter: Tensor) -> Tensor:
+        """A lasting place for the gradient of one of these rows' parameters."""
+        name = next(name for name, tensor in rows.tensors.items() if tensor is parameter)
+        if name not in self._gradients:
+            self._gradients[name] = torch.empty_like(self.tensors[name])
+        return self._gradients[name][: len(parameter)]
+
     def rows(self, start: int, stop: int) -> Rows:
         if (start, stop) not in self._rows:
             self._rows[start, stop] = self._new_rows(slice(start, stop))
@@ -120,15 +125,8 @@ class Stack:
             state = optimizer.state[tensors[name]] = {key: value[span] for key, value in moments.items()}
             if not isinstance(optimizer, SGD):
                 counters.append(state.setdefault("step", torch.zeros((), dtype=torch.float32, device=device)))
-        names = {id(tensor): name for name, tensor in tensors.items() if tensor.requires_grad}
-
-        def gradient(tensor: Tensor) -> Tensor | None:
-            if (name := names.get(id(tensor))) is not None and name not in self._gradients:
-                self._gradients[name] = torch.empty_like(self.tensors[name])
-            return None if name is None else self._gradients[name][: len(tensor)]
-
         buffers = {name: value[span] for name, value in self.buffers.items()}
-        return Rows(tensors, buffers, optimizer, counters, gradient)
+        return Rows(tensors, buffers, optimizer, counters)
 
     @contextmanager
     def standing_in(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:

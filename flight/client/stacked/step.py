@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.optim import SGD
 
 from flight.client.lean_loop import autocast_for, parameters_of, training_step, unprofiled_step
 from flight.client.stacked.checks import refuse
@@ -66,7 +67,7 @@ class StackedStep:
         model: Any = self.training.model
         taken, optimizer = Taken(), self.rows.optimizer
         parameters, groups = parameters_of(optimizer), [dict(group) for group in optimizer.param_groups]
-        vars(model)["log"] = taken.log
+        vars(model)["log"], self._layers = taken.log, StackedLayers(parameters)
         try:
             for number, batch in enumerate(batches):
                 taken.batch_size = self.sizes[number]
@@ -127,7 +128,7 @@ class StackedStep:
         first = len(tape.entries)
 
         def one_client(tensors: dict[str, Tensor], *own: Any) -> Any:
-            with self.stack.standing_in(tensors), StackedLayers(self.rows.gradients):
+            with self.stack.standing_in(tensors), self._layers:
                 outputs = hook(index, *own)
             for entry in tape.entries[first:]:
                 if isinstance(entry.value, Unshared):
@@ -142,9 +143,29 @@ class StackedStep:
             tape.entries[at] = tape.entries[at]._replace(value=values)
         return outputs
 
+    def _multiply_out(self) -> None:
+        """Finish the gradients that were put off. One that only plain SGD would read goes straight to its weight."""
+        optimizer, training = self.rows.optimizer, self.training
+        unread = type(optimizer) is SGD and not training.gradient_rules and training.local.clip_norm is None
+        groups = [
+            g
+            for g in optimizer.param_groups
+            if unread and not (g["momentum"] or g["weight_decay"] or g["maximize"])
+        ]
+        rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+        while self._layers.factors:
+            weight, outputs, inputs = self._layers.factors.pop()
+            if weight in rates:
+                weight.baddbmm_(outputs.mT, inputs, alpha=-rates[weight])
+            elif weight.grad is None:
+                weight.grad = torch.bmm(outputs.mT, inputs, out=self.stack.gradient_memory(self.rows, weight))
+            else:
+                weight.grad.baddbmm_(outputs.mT, inputs)
+
     @torch.no_grad()
     def _update(self, parameters: list[Tensor]) -> None:
         training, rows = self.training, self.rows
+        self._multiply_out()
         if training.gradient_rules:
             visit = replace(
                 training.visit, buffers=rows.buffers, stepping=rows.optimizer, recorder=Tape(), _trained={}
