@@ -20,7 +20,12 @@ import flight
 from flight.tracking import WandbTracker
 
 ROOT = os.environ.get("FLIGHT_CIFAR10")
-COMMON = ["wandb.mode=disabled", "evaluate=[]", *(["data=folder", f"data.root={ROOT}"] if ROOT else [])]
+COMMON = [
+    "local.loop=graph",
+    "wandb.mode=disabled",
+    "evaluate=[]",
+    *(["data=folder", f"data.root={ROOT}"] if ROOT else []),
+]
 
 
 def now():

@@ -38,7 +38,7 @@ local:  # self-supervised models bring other defaults: see recipe/
   clip_norm: null
   keep_optimizer: false  # keep each client's optimiser state between its visits
   keep_statistics: false  # keep BatchNorm's running statistics with each client
-  loop: auto  # the fastest safe one of lightning, lean and graph, which all give the same bits
+  loop: auto  # lean where that is safe, else lightning; or graph, for a GPU. All give the same bits
   compile: false  # compile the loss and the augmentation
   lanes: null  # clients that the graph loop trains side by side; null follows from the GPU's free memory
   stack: null  # train this many small clients as one batched computation

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Subset, TensorDataset
 
 from flight.client.engine import Brief, Engine
 from flight.client.graph.engine import SideBySide
@@ -19,9 +18,7 @@ from flight.core import ClientRule, Plan
 from flight.core.contracts import allows
 from flight.core.rule import overrides
 from flight.core.weights import named_tensors
-from flight.data import ImageSet
 from flight.errors import SetupError
-from flight.models import Optimizer
 from flight.models.base import ImageModel
 
 _VISIT_HOOKS = ("prepare", "on_receive", "on_batch", "adjust_gradients", "on_send")
@@ -29,7 +26,10 @@ _OWN_LAYERS = ("torch.nn.", "torchvision.", "flight.")
 
 
 def choose_loop(plan: Plan, device: torch.device) -> Plan:
-    """The plan with a loop in place of "auto". A loop that was asked for and cannot serve is refused."""
+    """The plan with a loop in place of "auto". A loop that was asked for and cannot serve is refused.
+
+    "auto" leaves the graph loop out, since its capture has not been tested on a GPU.
+    """
     local = plan.local
     if local.loop == "lean" and not local.stack:
         check_lean(plan.model, plan.precision)
@@ -38,21 +38,13 @@ def choose_loop(plan: Plan, device: torch.device) -> Plan:
     if local.loop != "auto":
         return plan
     allows(plan.model, "lean")  # a misspelt declaration is an error, and no reason for a slower loop
-    faster = {"graph": _check_graph_unasked} if device.type == "cuda" else {}
-    loop, reason = "lean" if local.stack else "lightning", ""
-    for name, check in (faster if local.stack else {**faster, "lean": _check_lean_unasked}).items():
-        try:
-            check(plan, device)
-        except SetupError as error:
-            reason = str(error).split(". ")[0].removesuffix(".") + "."
-        else:
-            loop = name
-            break
-    return replace(
-        plan,
-        local=replace(local, loop=loop, lanes=local.lanes if loop == "graph" else None),
-        loop_reason=reason,
-    )
+    try:
+        if not local.stack:
+            _check_lean_unasked(plan)
+        loop, reason = "lean", ""
+    except SetupError as error:
+        loop, reason = "lightning", str(error).split(". ")[0].removesuffix(".") + "."
+    return replace(plan, local=replace(local, loop=loop, lanes=None), loop_reason=reason)
 
 
 def new_engine(brief: Brief, device: torch.device) -> Engine:
@@ -61,7 +53,7 @@ def new_engine(brief: Brief, device: torch.device) -> Engine:
     return (SideBySide if brief.local.loop == "graph" else OneByOne)(brief, device)
 
 
-def _check_lean_unasked(plan: Plan, device: torch.device) -> None:
+def _check_lean_unasked(plan: Plan) -> None:
     for model in _models(plan):
         _check_declared(model, plan, "lean")
         check_lean(model, plan.precision)
@@ -86,19 +78,6 @@ def _check_graph(plan: Plan, device: torch.device) -> None:
             )
         if not plan.local.stack and (found := _optimizer(model)):
             check_optimizer(model, *found)
-
-
-def _check_graph_unasked(plan: Plan, device: torch.device) -> None:
-    _check_graph(plan, device)
-    if isinstance(plan.model, ImageModel) and type(plan.model.make_optimizer) is not Optimizer:
-        raise SetupError("The optimiser is not one of flight's own.")
-    if not plan.same_model:
-        raise SetupError("The clients' modules may differ, so each would need graphs of its own.")
-    for data in plan.data:
-        while type(data) is Subset:
-            data = data.dataset
-        if type(data) not in (ImageSet, TensorDataset):
-            raise SetupError(f"The batches of a {type(data).__name__} may differ in form.")
 
 
 def _optimizer(model: Any) -> Any:

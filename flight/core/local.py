@@ -23,7 +23,7 @@ class LocalTraining:
         drop_last: Drop an epoch's last, short batch. A last batch of one example is always dropped.
         accumulate: Batches per optimiser step.
         loop: "lightning" is a real Trainer. "lean" gives the same bits with less overhead, and so does "graph",
-            which replays each step as a CUDA graph. "auto" is the fastest that all parts have declared safe.
+            which replays each step as a CUDA graph. "auto" is "lean" if all parts have declared it safe.
         schedule: Scales the module's learning rate. "cosine" and "exponential" are constant within a round;
             "linear" rises over the first `warmup` of all steps and then falls to zero, step by step.
             A function is given the number of rounds already done and returns the factor.

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset
 
 import flight
 from flight import ClientRule, LocalTraining, SetupError
@@ -48,32 +47,31 @@ def sends(*_):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "on_cpu", "on_gpu"),
+    ("model", "options", "loop"),
     [
-        (encoder_model(), {"rules": [FedEMA()], "aggregator": FedDyn()}, "lean", "graph"),
-        (classifier(optimizer=Optimizer("adam")), {}, "lean", "lean"),
-        (lambda client: classifier(), {}, "lean", "lean"),
-        (classifier(), {"make": lambda *given: ConcatDataset([images(*given)])}, "lean", "lean"),
-        (Lean(), {}, "lean", "lean"),
-        (classifier(type("Safe", (OwnBackbone,), {"fastest_loop": "graph"})()), {}, "lean", "graph"),
-        (classifier(), {"rules": [rule(on_send=sends, fastest_loop="lean")]}, "lean", "lean"),
-        (Net(), {}, "lightning", "lightning"),
-        (type("Heir", (Lean,), {})(), {}, "lightning", "lightning"),
-        (encoder_model(type("Heir", (BYOL,), {})), {}, "lightning", "lightning"),
-        (classifier(OwnBackbone()), {}, "lightning", "lightning"),
-        (with_own_layer(), {}, "lightning", "lightning"),
-        (classifier(augment=torch.sin), {}, "lightning", "lightning"),
-        (classifier(optimizer=torch.optim.LBFGS), {}, "lightning", "lightning"),
-        (classifier(optimizer=NeedsClosure), {}, "lightning", "lightning"),
-        (classifier(), {"rules": [rule(on_send=sends)]}, "lightning", "lightning"),
-        (encoder_model(), {"rules": [type("Heir", (FedEMA,), {})()]}, "lightning", "lightning"),
-        (lambda client: Net() if client == 2 else Lean(), {}, "lightning", "lightning"),
+        (encoder_model(), {"rules": [FedEMA()], "aggregator": FedDyn()}, "lean"),
+        (classifier(optimizer=Optimizer("adam")), {}, "lean"),
+        (lambda client: classifier(), {}, "lean"),
+        (Lean(), {}, "lean"),
+        (classifier(type("Safe", (OwnBackbone,), {"fastest_loop": "graph"})()), {}, "lean"),
+        (classifier(), {"rules": [rule(on_send=sends, fastest_loop="lean")]}, "lean"),
+        (Net(), {}, "lightning"),
+        (type("Heir", (Lean,), {})(), {}, "lightning"),
+        (encoder_model(type("Heir", (BYOL,), {})), {}, "lightning"),
+        (classifier(OwnBackbone()), {}, "lightning"),
+        (with_own_layer(), {}, "lightning"),
+        (classifier(augment=torch.sin), {}, "lightning"),
+        (classifier(optimizer=torch.optim.LBFGS), {}, "lightning"),
+        (classifier(optimizer=NeedsClosure), {}, "lightning"),
+        (classifier(), {"rules": [rule(on_send=sends)]}, "lightning"),
+        (encoder_model(), {"rules": [type("Heir", (FedEMA,), {})()]}, "lightning"),
+        (lambda client: Net() if client == 2 else Lean(), {}, "lightning"),
     ],
 )
-def test_the_fastest_loop_that_every_part_allows(model, options, on_cpu, on_gpu):
+def test_the_fastest_loop_that_every_part_allows(model, options, loop):
     plan = federation(model, **{"make": images, **options}, local={"loop": "auto"}).check(1).plan
-    assert plan.local.loop == on_cpu
-    assert choose_loop(replace(plan, local=LocalTraining()), torch.device("cuda")).local.loop == on_gpu
+    assert plan.local.loop == loop
+    assert choose_loop(replace(plan, local=LocalTraining()), torch.device("cuda")).local.loop == loop
 
 
 def test_loss_scaling_gets_the_trainer():

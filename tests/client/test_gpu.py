@@ -65,9 +65,7 @@ def test_a_resnet_is_replayed_to_the_trainers_bits(kind, precision):
         local = {"loop": loop, "batch_size": 16, "epochs": 2, "schedule": "cosine", "clip_norm": 5.0}
         return federation(model, [48, 32, 64], images, local, accelerator="cuda", precision=precision).fit(2)
 
-    replayed = run("auto")
-    assert replayed._run.plan.local.loop == "graph"
-    assert_same(outcome(replayed), outcome(run("lightning")))
+    assert_same(outcome(run("graph")), outcome(run("lightning")))
 
 
 def test_a_compiled_step_is_replayed_to_the_same_bits():
