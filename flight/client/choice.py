@@ -1,5 +1,6 @@
 """Which loop and which engine a run gets."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -44,6 +45,8 @@ def choose_loop(plan: Plan, device: torch.device) -> Plan:
         loop, reason = "lean", ""
     except SetupError as error:
         loop, reason = "lightning", str(error).split(". ")[0].removesuffix(".") + "."
+    if (local.lanes or 1) > 1:
+        warnings.warn(f"local.lanes={local.lanes} has no effect without local.loop=graph.", stacklevel=2)
     return replace(plan, local=replace(local, loop=loop, lanes=None), loop_reason=reason)
 
 

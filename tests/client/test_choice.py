@@ -102,3 +102,10 @@ def test_the_choice_is_printed_with_its_reason_and_recorded(tmp_path, capsys):
 def test_a_misspelt_declaration_is_refused():
     with pytest.raises(SetupError, match="Did you mean graph"):
         federation(type("Odd", (Net,), {"fastest_loop": "grahp"})(), local={"loop": "auto"}).fit(1)
+
+
+def test_lanes_without_the_graph_loop_are_pointed_out():
+    with pytest.warns(UserWarning, match="no effect without local.loop=graph"):
+        federation(local={"loop": "auto", "lanes": 2}).check(1)
+    with pytest.raises(SetupError, match="needs local"):
+        LocalTraining(loop="lean", lanes=2)

@@ -26,7 +26,7 @@ MultiKrum MultiTask Multinomial Pooled QuestionAnswerer SignFlip SimCLR SimSiam 
 TextGenerator TrimmedMean Uniform _GlobalMean""".split()
 PURPOSES = """atc objective, atc primary, atc probe items, client holdout, digits test split, faulty clients, finetune,
 gaussian fault, initial weights, labelled subset, linear probe, module generator, partition, receive, sample,
-shuffle, test holdout, train"""
+shuffle, stack, test holdout, train"""
 OLD_FEDAVGM = Path(__file__).with_name("stopped") / "fedavgm"
 pytestmark = pytest.mark.filterwarnings("ignore:The run goes on", "ignore:.*began from other initial weights")
 
