@@ -185,11 +185,8 @@ class _Graph:
             return "the random numbers that they draw"
         if self._graph is not None and not torch.are_deterministic_algorithms_enabled():
             start = [value for _, value in before.tensors()]
-            return (
-                "the weights"
-                if _distance(eager[0], replayed[0]) > LOOSE * _distance(eager[0], start)
-                else None
-            )
+            apart = _distance(eager[0], replayed[0]) > LOOSE * _distance(eager[0], start)
+            return "the weights" if apart else None
         for what, a, b in zip(("the weights", "what they log"), eager, replayed, strict=False):
             if len(a) != len(b) or not all(map(_same_bits, a, b)):
                 return what

@@ -142,9 +142,7 @@ class Fitting:
             if links is not None:
                 run.pool = ManyProcesses(self.engine, links)
             self._play(run, archive)
-            models = FinalModels(
-                run
-            )  # before `on_fit_end`, so that they are those that were scored and saved
+            models = FinalModels(run)  # before `on_fit_end` can change anything
         return Result(run, models)
 
     def _open(self, folder: Path, stack: ExitStack) -> Archive:
@@ -190,9 +188,7 @@ class Fitting:
             while not run.done:
                 signals.check()
                 publisher.publish(round := loop.play())
-                if (
-                    round.number and round.evaluated
-                ):  # every part has now had its chance to refuse the settings
+                if round.number and round.evaluated:  # every part has had its chance to refuse
                     self._drop_replaced()
         if archive is not None:
             archive.save_models(run)

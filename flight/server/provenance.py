@@ -165,7 +165,5 @@ def _targets(config: Mapping[str, Any]) -> Iterator[Any]:
     """The classes and functions that config files name."""
     for key, path in flatten(config).items() if isinstance(config, Composed) else ():
         if key.endswith("._target_"):
-            with suppress(
-                ImportError, AttributeError, ValueError
-            ):  # of a section that this run does not build
+            with suppress(ImportError, AttributeError, ValueError):  # of a section that is not built
                 yield resolve_name(path)

@@ -69,7 +69,8 @@ class GraphLoop(LeanLoop):
     def _epoch(self) -> Iterator[None]:
         training, visit = self.training, self.training.visit
         key, epoch = self._key(), self.trainer.current_epoch
-        state = [visit.buffers, *([visit.state, visit.scratch] if training.gradient_rules else [])]
+        rules = training.gradient_rules
+        state: list[Any] = [visit.buffers, *([rules, visit.state, visit.scratch] if rules else [])]
         taken: Any = None
         for group in training.by_step(self._undrawing(self._batches())):
             indices, batches, sizes = zip(*group, strict=True)
@@ -78,17 +79,11 @@ class GraphLoop(LeanLoop):
             self._hold_rates()
             when = When(self._number, epoch, training.is_ending())
             full = sum(sizes) == training.local.batch_size * training.local.accumulate
-            last, taken = (
-                taken,
-                self._replays.take(
-                    Step(run, batches, self.model, [*state, training.gradient_rules], key, when, common=full)
-                ),
-            )
+            taken = self._replays.take(Step(run, batches, self.model, state, key, when, common=full))
             visit.recorder.extend(taken, (entry.value for entry in taken.entries))
-            if taken is not last and self._unstepped:
-                self._unstepped -= {
-                    p for p, g in zip(self._parameters, taken.gradients, strict=True) if g is not None
-                }
+            if self._unstepped:
+                pairs = zip(self._parameters, taken.gradients, strict=True)
+                self._unstepped -= {parameter for parameter, gradient in pairs if gradient is not None}
             self.trainer.global_step = training.steps
             yield
         for parameter, gradient in zip(self._parameters, taken.gradients, strict=True):
