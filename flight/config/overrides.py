@@ -1,15 +1,18 @@
 """Words of the command line, in Hydra's grammar, as (key, value) pairs and as sweeps."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import RangeSweep
 from hydra.errors import HydraException
 
 from flight.errors import SetupError
 
+MOST_CELLS = 100_000
 # Paths and names are taken as typed: spaces, commas, brackets and ${...} mean nothing in them.
 LITERAL = re.compile(r"output|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)")
 
@@ -34,6 +37,8 @@ def parse(
 def expand(words: Sequence[str]) -> list[dict[str, Any]]:
     """Every combination of the comma lists and ranges, the last key changing fastest."""
     values = _parse(words)
+    if (cells := math.prod(map(len, values.values()))) > MOST_CELLS:
+        raise SetupError(f"This sweep has {cells:,} cells. Use {MOST_CELLS:,} or fewer.")
     return [dict(zip(values, cell, strict=True)) for cell in itertools.product(*values.values())]
 
 
@@ -62,6 +67,8 @@ def _literal(text: str) -> str | None:
 def _values(key: str, text: str) -> list[Any]:
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
+        if isinstance(sweep := override.value(), RangeSweep):
+            _check_range(f"{key}={text}", sweep)
         values = list(override.sweep_iterator()) if override.is_sweep_override() else [override.value()]
     except HydraException as error:
         raise SetupError(
@@ -70,3 +77,10 @@ def _values(key: str, text: str) -> list[Any]:
     if not values:
         raise SetupError(f"{key}={text} has no values. Give at least one.")
     return [getattr(value, "text", value) for value in values]
+
+
+def _check_range(word: str, sweep: RangeSweep) -> None:
+    if not sweep.step:
+        raise SetupError(f"{word} has a step of 0. Give another.")
+    if list(itertools.islice(sweep.range(), MOST_CELLS, MOST_CELLS + 1)):
+        raise SetupError(f"{word} has too many values. A sweep may have {MOST_CELLS:,} cells.")

@@ -162,3 +162,18 @@ def test_a_users_preset_sees_the_command_line(start, tmp_path):
 def test_mistakes_in_a_users_preset_are_refused(text, name, message, tmp_path):
     with pytest.raises(SetupError, match=message):
         load(f"experiment={name}", own(tmp_path, text, name))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("seed=range(100001)", "too many values"),
+        ("seed=shuffle(range(100001))", "too many values"),
+        ("local.lr=range(0,1,0.000001)", "too many values"),
+        ("seed=range(400) rounds=range(400)", "160,000 cells"),
+        ("seed=range(0,5,0)", "step of 0"),
+    ],
+)
+def test_a_sweep_without_a_near_end_is_refused(line, message):
+    with pytest.raises(SetupError, match=message):
+        expand(line.split())
