@@ -361,3 +361,12 @@ def test_an_absent_gpu_is_refused():
 def test_one_data_set_in_place_of_a_list_is_refused():
     with pytest.raises(SetupError, match="one data set for each client"):
         Federation(Net(), TensorDataset(torch.zeros(3)))
+
+
+@pytest.mark.parametrize("budget", ["epochs", "steps"])
+def test_numpy_integers_are_a_budget_like_any_other(budget):
+    def trained(kind):
+        local = {budget: kind(2), "batch_size": kind(4), "accumulate": kind(2), "loop": "lightning"}
+        return federation(local=local | {"clip_norm": kind(1)}).fit(1).model.state_dict()
+
+    assert_same(trained(np.int64), trained(int))

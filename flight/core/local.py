@@ -68,6 +68,9 @@ class LocalTraining:
                 check_count(f"local.{name}", getattr(self, name))
         check_count("local.batch_size", self.batch_size)
         check_count("local.accumulate", self.accumulate)
+        for name in ("epochs", "steps", "schedule_rounds", "lanes", "stack", "batch_size", "accumulate"):
+            if (count := getattr(self, name)) is not None:  # torch and Lightning take no NumPy integers
+                object.__setattr__(self, name, int(count))
         check_choice("local.loop", self.loop, ("auto", *LOOPS))
         if not callable(self.schedule):
             check_choice("local.schedule", self.schedule, SCHEDULES)
@@ -81,6 +84,8 @@ class LocalTraining:
                 )
         if self.clip_norm is not None:
             check_positive("local.clip_norm", self.clip_norm)
+            if not isinstance(self.clip_norm, int | float):
+                object.__setattr__(self, "clip_norm", float(self.clip_norm))
         if (self.lanes or 1) > 1 and self.loop in ("lightning", "lean"):
             raise SetupError(
                 f"local.lanes={self.lanes} needs local.loop=graph. Choose it, or unset local.lanes."
