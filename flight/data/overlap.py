@@ -1,8 +1,10 @@
 """Which examples two data sets have in common: the very same ones, or copies of them.
 
-Subsets, concatenations, subclasses and wrappers of equal length are followed down to where the inputs lie.
+Subsets, concatenations, subclasses and wrappers, of equal length or with indices, are followed down to where the
+inputs lie.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +15,14 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from flight.core import seeding
 from flight.core.batches import fetcher
-from flight.core.readers import gives_items
+from flight.core.outline import content_hash
+from flight.core.readers import gives_items, reader
 from flight.data.images import ImageSet
 from flight.data.pixels import BLOCK_BYTES, UNKNOWN, Pixels, key_of
 
 MOST_READ = 2048  # examples, of sets that do not lie in tensors and may be slow to read
+_INDICES = ("indices", "idxs", "indexes", "dataidxs")
+_IN_MEMORY = tuple(f"torchvision.datasets.{name}" for name in ("cifar", "mnist", "stl10", "svhn", "usps"))
 
 
 def content_keys(sets: Sequence[Any]) -> np.ndarray:
@@ -48,6 +53,10 @@ def copied(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 def places(*groups: Sequence[Any]) -> list[np.ndarray]:
     """For each group of sets, a number for each example, which is equal only for the very same example."""
     starts: dict[Any, int] = {}
+    hashes: dict[int, str] = {}
+
+    def start_of(key: Any) -> int:
+        return starts.setdefault(key, -(len(starts) + 1) << 36)
 
     def located(source: Any, rows: np.ndarray) -> np.ndarray:
         if isinstance(source, Pixels):  # a source that was loaded twice is still one source
@@ -55,7 +64,16 @@ def places(*groups: Sequence[Any]) -> list[np.ndarray]:
             return start + rows * source.tensor.stride(0)
         if isinstance(source, Tensor) and source.stride(0):  # by address, which slices share
             return source.data_ptr() + rows * source.stride(0) * source.element_size()
-        return starts.setdefault(id(source), -(len(starts) + 1) << 36) + rows
+        # A torchvision set is often opened twice, with a transform for training and one for scoring.
+        home = getattr(getattr(source, reader(source), None), "__module__", None)
+        if home == "torchvision.datasets.folder":
+            files = (os.path.abspath(source.samples[row][0]) for row in rows)
+            return np.array([start_of(("file", file)) for file in files], np.int64)
+        if home in _IN_MEMORY:
+            if id(source) not in hashes:
+                hashes[id(source)] = content_hash(source.data)
+            return start_of(hashes[id(source)]) + rows
+        return start_of(id(source)) + rows
 
     pieces = ([piece for data in sets for piece in _pieces(data, np.arange(len(data)))] for sets in groups)
     return [
@@ -91,15 +109,25 @@ def _pieces(data: Any, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
         held: list[Any] = [
             part for part in getattr(data, "__dict__", {}).values() if isinstance(part, Dataset)
         ]
-        if (
-            len(held) == 1
-            and held[0] is not data
-            and hasattr(held[0], "__len__")
-            and len(held[0]) == len(data)
-        ):
+        if len(held) != 1 or held[0] is data or not hasattr(held[0], "__len__"):
+            yield data, rows
+        elif (indices := _indices(data, len(held[0]))) is not None:
+            yield from _pieces(held[0], indices[rows])
+        elif len(held[0]) == len(data):
             yield from _pieces(held[0], rows)
         else:
             yield data, rows
+
+
+def _indices(wrapper: Any, length: int) -> np.ndarray | None:
+    """The rows that a user's own kind of `Subset` takes from a set of this length."""
+    for value in map(vars(wrapper).get, _INDICES):
+        if isinstance(value, Tensor | np.ndarray):
+            value = value.tolist()
+        listed = isinstance(value, list | tuple | range) and len(value) == len(wrapper)
+        if listed and all(isinstance(row, int | np.integer) and 0 <= row < length for row in value):
+            return np.array(value, np.int64)
+    return None
 
 
 def _input(data: Any, row: int) -> Any:
