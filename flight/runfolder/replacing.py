@@ -1,5 +1,6 @@
 """Replacing a stored run, which waits in a hidden folder for as long as the new one may be refused."""
 
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from flight.core import signals
 from flight.errors import SetupError
+from flight.files import PARTIAL
 from flight.runfolder import layout
 from flight.runfolder.folder import evaluations_held
 
@@ -16,6 +18,13 @@ _NAMES = (
     layout.SUMMARY,
     *{*layout.PROTECTED, layout.CONFIG, layout.METRICS, layout.PICTURES, layout.WANDB} - {layout.SUMMARY},
 )
+# What flight writes in those of its folders in which users also keep files.
+_WRITTEN = {
+    layout.CHECKPOINTS: r"(initial|round-\d+|clients/[^/]+)\.safetensors|round-\d+\.json",
+    layout.CLIENT_MODELS: r"\d+\.safetensors",
+    layout.ENCODERS: r"round-\d+(/\d+)?\.safetensors",
+    layout.PICTURES: r".+/\d+\.png",
+}
 
 
 @contextmanager
@@ -63,11 +72,30 @@ def recover(folder: Path) -> None:
 
 def discard_replaced(folder: Path) -> None:
     try:
+        _return_others(folder)
         _remove(folder / layout.REPLACED)
     except OSError as error:
         warnings.warn(
             f"Part of the replaced run cannot be deleted ({error}). Remove it yourself.", stacklevel=2
         )
+
+
+def _return_others(folder: Path) -> None:
+    """Bring back the files that were set aside with the run's own, but that flight did not write."""
+    for name, written in _WRITTEN.items():
+        aside = folder / layout.REPLACED / name
+        for path in [] if aside.is_symlink() else list(aside.rglob("*")):
+            place = path.relative_to(aside)
+            partial = path.name.startswith(".") and path.name.endswith(PARTIAL)
+            if (
+                partial
+                or re.fullmatch(written, place.as_posix())
+                or (path.is_dir() and not path.is_symlink())
+            ):
+                continue
+            if not _exists(target := folder / name / place):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
 
 
 def _has_begun(folder: Path) -> bool:

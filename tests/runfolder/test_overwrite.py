@@ -102,3 +102,23 @@ def test_a_restart_that_torchrun_does_not_count_continues_too(folder, monkeypatc
     with pytest.warns(UserWarning, match="torchrun has restarted"):
         assert start("a", 2, 2) == second
     assert start("b", 3, 2) != second
+
+
+def test_the_users_files_among_the_runs_own_stay(folder):
+    names = [
+        "pictures/figure.png",
+        "checkpoints/best.ckpt",
+        "clients/sites/0.csv",
+        "encoders/export.safetensors",
+    ]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    before = contents(folder)
+    with pytest.raises(SetupError):
+        federation(output=folder, aggregator=Krum(f=5)).fit(1, overwrite=True)
+    assert contents(folder) == before
+    federation(output=folder).fit(1, overwrite=True)
+    assert [(folder / name).read_text() for name in names] == names
+    assert not (folder / "clients" / "0.safetensors").exists()
+    assert not (folder / ".replaced").exists()
