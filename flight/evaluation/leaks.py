@@ -1,7 +1,8 @@
 """Tells when a score is measured on examples that the clients train on."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,14 @@ from flight.data.overlap import content_keys, copied, pixel_shapes, places
 from flight.data.pixels import UNKNOWN
 from flight.runfolder.record import TRAINED_ON
 from flight.runfolder.seen import write_seen
+
+
+@contextmanager
+def duplicates_told() -> Iterator[None]:
+    """Count test images that the clients train on without a warning, as the data's report has named their files."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of the \d+ examples on which (test|knn)/\.\.\. is scored")
+        yield
 
 
 class LeakCheck(Callback):

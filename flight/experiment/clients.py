@@ -1,12 +1,14 @@
 """The model and the data of a run, as the settings describe them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning import LightningModule
 
 from flight.data import Partition
+from flight.evaluation.leaks import duplicates_told
 
 
 @dataclass
@@ -30,3 +32,7 @@ class Clients:
     report: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     partition: Partition | None = None
+
+    def reported(self) -> AbstractContextManager[None]:
+        """For after `report` was shown: within it, a run does not warn of the same again."""
+        return duplicates_told() if self.record.get("data", {}).get("duplicates") else nullcontext()

@@ -11,7 +11,7 @@ from flight.config import overrides as words
 from flight.config.catalogue import Catalogue
 from flight.config.compose import load_settings
 from flight.config.naming import run_folder
-from flight.errors import SetupError, check_flag
+from flight.errors import check_flag
 from flight.errors.types import typed
 from flight.runfolder import layout
 from flight.workers.ranks import find_ranks
@@ -64,7 +64,8 @@ class Experiment:
         federation = self.federation
         for line in self.clients.report:
             tell(line)
-        result = federation.fit(self.settings["rounds"], overwrite)
+        with self.clients.reported():
+            result = federation.fit(self.settings["rounds"], overwrite)
         if not result.is_server:
             return result
         summary = read_summary(self.folder)
@@ -91,13 +92,6 @@ def build(overrides: Sequence[str], *, config_dirs: Sequence[str | os.PathLike[s
         overrides: The command's words, such as ["experiment=quickstart", "rounds=2"].
         config_dirs: Folders with config files of your own, as for --config-dir.
     """
-    listed = isinstance(overrides, Sequence) and not isinstance(overrides, str)
-    if not listed or not all(isinstance(word, str) for word in overrides):
-        raise SetupError(
-            f'overrides={overrides!r}: give a list of words, such as ["model=simclr", "rounds=2"].'
-        )
-    if isinstance(config_dirs, str | os.PathLike):
-        raise SetupError(f"config_dirs={config_dirs!r}: give a list of folders, even for one.")
     settings = load_settings(words.parse(overrides), Catalogue(config_dirs))
     return Experiment(settings, run_folder(settings))
 

@@ -20,7 +20,8 @@ from flight.runfolder.disk import bytes_needed
 def inspect_experiment(experiment: Experiment, pictures: Path) -> Iterator[str]:
     settings, clients = experiment.settings, experiment.clients
     yield from clients.report
-    run = experiment.federation.check(settings["rounds"])
+    with clients.reported():
+        run = experiment.federation.check(settings["rounds"])
     plan = run.plan
     yield f"\n{_table(plan, clients.partition)}\n"
 

@@ -54,11 +54,17 @@ class LabelFlip(Fault):
                 f"byzantine=label_flip would change nothing, because {type(model).__name__} reads no labels. "
                 "Use model=supervised, or another fault."
             )
-        classes = self.classes or traits(model).classes
+        own = traits(model).classes
+        classes = self.classes or own
         if not isinstance(classes, int):
             raise SetupError(
                 f"byzantine=label_flip needs the number of classes, and {type(model).__name__}.classes does "
                 "not give it. Set byzantine.classes, or pass LabelFlip(classes=...)."
+            )
+        if isinstance(own, int) and classes > own:
+            raise SetupError(
+                f"byzantine.classes={classes} would flip to labels that {type(model).__name__}, with its {own} "
+                f"classes, does not have. Use {own} or fewer, or leave it unset."
             )
         return classes
 

@@ -235,3 +235,21 @@ def test_the_score_of_a_run_that_was_overwritten_meanwhile_is_not_kept(tmp_path,
     assert flight("train", "output=run") == 0
     assert main(["evaluate", "run", "protocol=knn"]) == 2
     assert not (tmp_path / "run" / "evaluations.json").exists()
+
+
+def test_a_label_flip_to_more_classes_than_the_model_has_is_refused(capsys):
+    assert flight("train", "model=supervised byzantine=label_flip byzantine.classes=11") == 2
+    assert "Use 10 or fewer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["train model=supervised", "train model=byol", "inspect model=supervised"])
+def test_duplicate_images_are_reported_once(line, tmp_path, capsys):
+    for split, shades in (("train", range(8)), ("test", range(7, 10))):
+        for label in range(2):
+            (folder := tmp_path / "photos" / split / str(label)).mkdir(parents=True)
+            for shade in shades:
+                Image.new("RGB", (8, 8), (20 * shade, 200 * label, 0)).save(folder / f"{shade}.png")
+    assert flight(*line.split(), "data=folder", "data.root=photos", f"data.cache={tmp_path / 'cache'}") == 0
+    shown = "".join(capsys.readouterr())
+    assert shown.count("flatters") == 1
+    assert "test/0/7.png = train/0/7.png" in shown
