@@ -13,7 +13,7 @@ install: $(INSTALLED) ## create .venv, with flight and its development tools
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev,text,dashboard,notebooks]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev,text,timm,privacy,dashboard,notebooks]'
 	touch $@
 
 run: install ## train the quick start, or ARGS="KEY=VALUE ..."
