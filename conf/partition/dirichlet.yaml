@@ -4,3 +4,4 @@ min_size: 10  # fewest images on a client, its hold-out included; not used with 
 sizes: null  # equal, or a size for each client; null lets the draw decide
 holdout: 0.0  # fraction of its images that each client keeps for validation
 set_aside: 0.0  # labelled fraction removed before partitioning, for fine-tuning
+unseen: null  # clients that take no part and are scored apart: a count, or names such as [oslo]

@@ -51,6 +51,11 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
                 f"Pixels are {stored.dtype} of shape {tuple(stored.shape)}: "
                 "give uint8 of shape (images, channels, height, width)."
             )
+        if stored.shape[3] in (1, 3, 4) and stored.shape[1] > 4:
+            raise SetupError(
+                f"Pixels of shape {tuple(stored.shape)} have their channels last: give (images, channels, "
+                "height, width), as NumPy's pixels.transpose(0, 3, 1, 2) does."
+            )
         self._pixels = pixels
         self._rows = torch.arange(len(stored)) if rows is None else _integers(rows, "Rows")
         self._hold(self._rows, torch.full_like(self._rows, UNLABELLED) if labels is None else labels)
@@ -208,8 +213,10 @@ class ImageData:
     """What `load_images` found.
 
     `knn_bank` and `knn_queries` hold labelled images only, and are None together. `sites` names the
-    site of each training image. `fingerprint` covers the whole source as decoded, whatever the seed
-    and the limits. `report` is for people; `record` holds the same facts in full, for JSON.
+    site of each training image, and `groups` its group, such as a patient. `test_sites` and `test_groups`
+    do the same for the test images. None marks an image that is in no group, or a test image of no site.
+    `fingerprint` covers the whole source as decoded, whatever the seed and the limits. `report` is for
+    people; `record` holds the same facts in full, for JSON. `labelled_set` is what `labelled_root` names.
     """
 
     train: ImageSet
@@ -221,6 +228,16 @@ class ImageData:
     fingerprint: str = ""
     report: list[str] = field(default_factory=list, repr=False)
     record: dict[str, Any] = field(default_factory=dict, repr=False)
+    test_sites: list[Any] | None = field(default=None, repr=False)
+    groups: list[Any] | None = field(default=None, repr=False)
+    test_groups: list[Any] | None = field(default=None, repr=False)
+    labelled_set: "ImageData | None" = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in ("sites", "groups", "test_sites", "test_groups"):
+            values, images = getattr(self, name), self.test if name.startswith("test") else self.train
+            if values is not None and len(values) != len(images or ()):
+                raise SetupError(f"{len(values)} {name} for {len(images or ())} images: give one for each.")
 
 
 def refuse_doubtful_layout(data: ImageData) -> None:

@@ -13,13 +13,14 @@ from flight.evaluation.leaks import duplicates_told
 
 @dataclass
 class Clients:
-    """`model` to `knn` are Federation's arguments.
+    """`model` to `knn`, and `unseen` and `names`, are Federation's arguments.
 
     Attributes:
         source: A fingerprint of the data before any split, the same for every seed.
         report: Lines for the user about what was found.
         record: The same facts for partition.json.
         partition: The partition of one labelled source, from which the picture is drawn.
+        site_test: The images of `test` by site, if they have sites.
     """
 
     model: LightningModule | Callable[[int], LightningModule]
@@ -32,6 +33,9 @@ class Clients:
     report: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     partition: Partition | None = None
+    site_test: dict[str | None, Any] | None = None
+    unseen: dict[str, tuple[Any, Any]] | None = None
+    names: list[str] | None = None
 
     def reported(self) -> AbstractContextManager[None]:
         """For after `report` was shown: within it, a run does not warn of the same again."""

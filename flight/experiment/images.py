@@ -2,6 +2,8 @@
 
 from flight.core import seeding
 from flight.core.contracts import traits
+from flight.data import ImageData, Partition, partition
+from flight.data.partitions.unseen import seen_indices, without_unseen
 from flight.errors import SetupError
 from flight.experiment import parts
 from flight.experiment.clients import Clients
@@ -12,15 +14,20 @@ def build_clients(settings: Settings) -> Clients:
     data = parts.build_data(settings)
     name = settings["model"]["name"]
     uses_labels = traits(parts.target(settings, "model")).uses_labels
-    if uses_labels and not data.train.labelled:
+    if settings.get("labelled") is not None and not uses_labels:
         raise SetupError(
-            f"model={name} needs a label for every training image, and some have none. "
-            "Sort them into class folders or label them in the manifest, or use a self-supervised model."
+            f"labelled has no effect with model={name}, which trains without labels. Leave it out, or use "
+            "model=supervised. To score an encoder with few labels, use `flight evaluate` with a fraction."
         )
-    dealt = parts.build_partition(settings, data)
+    if uses_labels and not (data.train.labels >= 0).any():
+        raise _unlabelled(name)
+    dealt = deal(settings, data)
+    if uses_labels and not all(images.labelled for images in (*dealt.train, *(dealt.holdout or ()))):
+        raise _unlabelled(name, " labelled=1 trains on those that have one.")
+    data = without_unseen(data, dealt.withheld)
     # The backbone is built first, so that all methods with one seed start from the same one.
     with seeding.seeded(seeding.derive(settings["seed"], "initial weights")):
-        backbone = parts.build_backbone(settings, data.train)
+        backbone = parts.build_backbone(settings, data.train.subset(seen_indices(data, dealt.withheld)))
         model = parts.instantiate(
             settings,
             "model",
@@ -46,4 +53,36 @@ def build_clients(settings: Settings) -> Clients:
         report=report,
         record={**dealt.record(), "data": data.record},
         partition=dealt,
+        site_test=dealt.test if uses_labels and isinstance(dealt.test, dict) else None,
+        unseen=dealt.unseen if uses_labels else None,
+        names=site_names(dealt),
+    )
+
+
+def deal(settings: Settings, data: ImageData) -> Partition:
+    section = settings["partition"]
+    return partition(
+        data,
+        section["name"],
+        clients=settings["clients"],
+        seed=settings["seed"],
+        labelled=settings.get("labelled"),
+        personal=_is_personal(settings),
+        **parts.arguments(section),
+    )
+
+
+def site_names(dealt: Partition) -> list[str] | None:
+    """The clients' names, unless they are only their numbers."""
+    return None if dealt.names == [str(number) for number in range(len(dealt.names))] else dealt.names
+
+
+def _is_personal(settings: Settings) -> bool:
+    return "_target_" in (settings.get("personal") or {})
+
+
+def _unlabelled(model: str, remedy: str = "") -> SetupError:
+    return SetupError(
+        f"model={model} needs a label for every training image, and some have none. "
+        f"Sort them into class folders or label them in the manifest, or use a self-supervised model.{remedy}"
     )

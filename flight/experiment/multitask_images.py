@@ -12,10 +12,12 @@ from lightning import LightningModule
 
 from flight.core.describe import content_hash
 from flight.data import ImageData, ImageSet, Partition, load_images
+from flight.data.checks import printable
 from flight.errors import SetupError
 from flight.experiment import parts
 from flight.experiment.clients import Clients
 from flight.experiment.entries import checked_entries
+from flight.experiment.images import deal, site_names
 from flight.experiment.parts import Settings
 
 _FOR_ALL_SOURCES = {"size", "channels", "cache", "download"}
@@ -47,24 +49,30 @@ class _Union:
 
 
 def build_image_clients(settings: Settings, pooled: bool) -> Clients:
+    if settings["partition"].get("unseen"):
+        raise SetupError(
+            f"model={settings['model']['name']} gives each client a head of its own, so there is none to score an "
+            "unseen client with. Leave partition.unseen out, or use model=supervised."
+        )
     sources = load_sources(settings)
     clients, report, records = [], [], {}
     for task, (data, count) in sources.items():
-        if not data.train.labelled:
+        if not data.train.labelled and settings.get("labelled") is None:
             raise SetupError(
                 f"model=multitask needs a label for every training image, and some of {task} have none."
             )
-        dealt = parts.build_partition({**settings, "clients": count}, data)
+        dealt = deal({**settings, "clients": count}, data)
         clients += _clients(task, data, dealt, pooled)
         report += [f"{task}: {line}" if len(sources) > 1 else line for line in (*data.report, *dealt.notes)]
         records[task] = {**dealt.record(), "data": data.record}
-    for number, client in enumerate(clients):
+    whole = len(sources) == 1 and not pooled  # the partition's clients are the run's
+    names = site_names(dealt) if whole else None
+    for name, client in zip(names or range(len(clients)), clients, strict=True):
         report.append(
-            f"Client {number}: {len(client.train)} images of {client.task}, {len(client.classes)} classes."
+            f"Client {printable(name)}: {len(client.train)} images of {client.task}, {len(client.classes)} classes."
         )
     heads = [(client.task, len(client.classes), client.label_sets) for client in clients]
     union = _Union([data.train for data, _ in sources.values()])
-    whole = len(sources) == 1 and not pooled  # the partition's clients are the run's
     fingerprints = [data.fingerprint for data, _ in sources.values()]
     return Clients(
         model=partial(_model, settings, union, heads),
@@ -80,6 +88,7 @@ def build_image_clients(settings: Settings, pooled: bool) -> Clients:
             "head_classes": [client.classes for client in clients],
         },
         partition=dealt if whole else None,
+        names=names,
     )
 
 

@@ -1,6 +1,7 @@
 """Dealing the training images to clients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,18 @@ from flight.core.seeding import rng
 from flight.data.checks import check_fraction, check_unused, listed
 from flight.data.images import ImageData, ImageSet, refuse_doubtful_layout
 from flight.data.partitions import dirichlet
-from flight.data.partitions.subsets import holdout_count, labelled_subset, shuffled_groups, spread_sample
+from flight.data.partitions.groups import Units, at
+from flight.data.partitions.subsets import labelled_subset, shuffled_classes
+from flight.data.partitions.unseen import (
+    Withheld,
+    by_site,
+    cautions,
+    choose_unseen,
+    seen_indices,
+    unseen_sets,
+    without_unseen,
+)
+from flight.data.partitions.within import Parts, hold_out, keep_labelled
 from flight.errors import SetupError, check_choice, check_count, check_flag, check_positive
 
 _SETTINGS = {
@@ -25,8 +37,11 @@ _SETTINGS = {
 class Partition:
     """Each client's images.
 
+    `train`, `holdout`, `test`, `unseen` and `names` are a Federation's clients, `validation_data`, `test_data`,
+    `unseen_data` and `client_names`. `test` is a dict by site if the test images have sites.
     `counts` (clients, classes) and `sizes` describe `train`; unlabelled images count in `sizes` only.
-    `assignment`, `holdout_assignment` and `set_aside` are indices into the training set.
+    `assignment`, `holdout_assignment` and `set_aside` are indices into the training set. `withheld` gives each
+    unseen client's indices into the training and the test set, under "train" and "test".
     """
 
     train: list[ImageSet] = field(repr=False)
@@ -38,6 +53,9 @@ class Partition:
     holdout_assignment: list[np.ndarray] | None = field(repr=False)
     set_aside: np.ndarray = field(repr=False)
     notes: list[str]
+    test: ImageSet | dict[str | None, ImageSet] | None = field(default=None, repr=False)
+    unseen: dict[str, tuple[ImageSet, ImageSet]] | None = field(default=None, repr=False)
+    withheld: Withheld | None = field(default=None, repr=False)
 
     @property
     def sizes(self) -> list[int]:
@@ -55,6 +73,7 @@ class Partition:
             "holdout": None if held is None else [indices.tolist() for indices in held],
             "set_aside": self.set_aside.tolist(),
             "notes": self.notes,
+            **({"unseen": self.withheld} if self.withheld else {}),
         }
 
 
@@ -71,6 +90,9 @@ def partition(
     sizes: str | Sequence[int] | None = None,
     holdout: float = 0.0,
     set_aside: float = 0.0,
+    unseen: int | str | Sequence[str | int] | None = None,
+    labelled: float | None = None,
+    personal: bool = False,
 ) -> Partition:
     """Deal `data.train` to clients. No image goes to two, and any that goes to none is in the notes.
 
@@ -81,70 +103,107 @@ def partition(
     - `natural`: one client for each site. `clients` may be None.
 
     `set_aside` first removes `labelled_subset(data.train.labels, set_aside, seed)`. `holdout` is the
-    fraction of each client's images that it then keeps for validation.
+    fraction of each client's images that it then keeps for validation. Of the rest it trains on
+    `labelled_subset(its labels, labelled, seed)`, if `labelled` is given.
+
+    `unseen` withholds that many of the clients, or the sites named, from training and from the test set. With
+    `personal`, for a rule under which they adapt, those without test images are scored on their hold-out.
+
+    If the data has groups, every draw but `labelled` takes whole groups, and counts groups in place of images.
     """
     check_choice("partition", name, _SETTINGS)
     check_unused(partition, locals(), "partition", name, _SETTINGS)
     check_count("seed", seed, least=0)
     check_fraction("partition.holdout", holdout)
     check_fraction("partition.set_aside", set_aside)
+    check_flag("personal", personal)
     if clients is not None or name != "natural":
         check_count("clients", clients)
     if name != "natural":
         refuse_doubtful_layout(data)
 
-    labels = data.train.labels.numpy()
+    numbers = None if name == "natural" else [str(client) for client in range(clients or 0)]
+    withheld, leaving, notes = choose_unseen(unseen, data, numbers, seed)
+    labels = without_unseen(data, withheld).train.labels.numpy()
     if set_aside and not (labels >= 0).any():
         raise SetupError("partition.set_aside needs labels, and the training images have none. Set it to 0.")
-    aside = labelled_subset(labels, set_aside, seed).numpy()
-    pool = np.setdiff1d(np.arange(len(labels)), aside)
+    aside = labelled_subset(labels, set_aside, seed, data.groups).numpy()
+    pool = np.setdiff1d(seen_indices(data, withheld), aside)
     if (clients or 1) > len(pool):
         raise SetupError(f"clients={clients} for {len(pool)} training images: use fewer, or more images.")
+    labels = data.train.labels.numpy()
     classes = data.classes or [str(label) for label in range(labels.max() + 1)]
     classes = classes if (labels >= 0).any() else []
 
-    generator = rng(seed, "partition")
-    names = [str(client) for client in range(clients or 0)]
-    notes: list[str] = []
-    if name == "natural":
-        names, parts = _by_site(data.sites, pool, clients)
-    elif name == "iid":
-        parts = np.array_split(generator.permutation(pool), len(names))
+    if numbers is None:
+        parts = _by_site(data.sites, pool, clients, withheld)
     else:
-        if unlabelled := int((labels < 0).sum()):
+        generator = rng(seed, "partition")
+        units = Units(labels[pool], at(data.groups, pool))
+        strata = labels[pool[units.heads]]
+        if name != "iid" and (unlabelled := int((labels[pool] < 0).sum())):
             raise SetupError(
-                f"partition={name} deals images by label, and {unlabelled} of the {len(labels)} training "
+                f"partition={name} deals images by label, and {unlabelled} of the {len(pool)} training "
                 "images have none. Use partition=iid, or partition=natural if they come from sites."
             )
-        groups = [pool[group] for group in shuffled_groups(labels[pool], generator)]
-        supply = {classes[labels[group[0]]]: len(group) for group in groups}
-        if name == "classes":
-            quotas, notes = _by_class(supply, len(names), per_client, allow_unused_classes)
-        else:
-            quotas, notes = _by_dirichlet(supply, len(names), alpha, min_size, sizes, generator)
-        parts = _deal(groups, quotas)
+        with _counting_groups(data, len(units), len(numbers), notes):
+            if name == "iid":
+                dealt = np.array_split(generator.permutation(len(units)), len(numbers))
+            else:
+                stocks = shuffled_classes(strata, generator)
+                supply = {classes[strata[stock[0]]]: len(stock) for stock in stocks}
+                if name == "classes":
+                    quotas, remarks = _by_class(supply, len(numbers), per_client, allow_unused_classes)
+                else:
+                    quotas, remarks = _by_dirichlet(supply, len(numbers), alpha, min_size, sizes, generator)
+                dealt = _deal(stocks, quotas)
+                notes += remarks
+        parts = {number: pool[units.members(part)] for number, part in zip(numbers, dealt, strict=True)}
+    withheld |= {number: {"train": parts.pop(number).tolist(), "test": []} for number in leaving}
 
-    parts = [np.sort(part) for part in parts]
     held = None
     if holdout:
-        parts, held = _hold_out(parts, names, labels, holdout, rng(seed, "client holdout"))
-    counts = np.stack([np.bincount(labels[part] + 1, minlength=len(classes) + 1)[1:] for part in parts])
+        parts, held = hold_out(data, parts, holdout, rng(seed, "client holdout"))
+    if labelled is not None:
+        parts = keep_labelled(data, parts, labelled, seed, notes)
+        held = held and [part[labels[part] >= 0] for part in held]
+    counts = np.stack(
+        [np.bincount(labels[part] + 1, minlength=len(classes) + 1)[1:] for part in parts.values()]
+    )
+    pairs = unseen_sets(data, withheld, holdout, labelled, personal, seed, notes)
+    notes += cautions(data, withheld, parts, classes)
     return Partition(
-        train=[data.train.subset(part) for part in parts],
+        train=[data.train.subset(part) for part in parts.values()],
         holdout=None if held is None else [data.train.subset(part) for part in held],
-        names=names,
+        names=list(parts),
         classes=classes,
         counts=counts,
-        assignment=parts,
+        assignment=list(parts.values()),
         holdout_assignment=held,
         set_aside=aside,
         notes=notes,
+        test=by_site(without_unseen(data, withheld)),
+        unseen=pairs or None,
+        withheld=withheld or None,
     )
 
 
-def _by_site(
-    sites: list[str] | None, pool: np.ndarray, clients: int | None
-) -> tuple[list[str], list[np.ndarray]]:
+@contextmanager
+def _counting_groups(data: ImageData, count: int, clients: int, notes: list[str]) -> Iterator[None]:
+    """Say so, also in a refusal, if what is dealt is groups."""
+    if data.groups is None:
+        yield
+        return
+    if clients > count:
+        raise SetupError(f"clients={clients} for {count} groups of images, which are dealt whole: use fewer.")
+    notes.append(f"The {count} groups are dealt whole, so the partition counts groups in place of images.")
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{error} {notes[-1]}") from None
+
+
+def _by_site(sites: list[Any] | None, pool: np.ndarray, clients: int | None, withheld: Withheld) -> Parts:
     if sites is None:
         raise SetupError(
             "partition=natural needs to know each image's site. Use data=folder with site folders "
@@ -158,9 +217,10 @@ def _by_site(
         )
     for index in pool.tolist():
         members[sites[index]].append(index)
+    members = {str(site): indices for site, indices in members.items() if str(site) not in withheld}
     if empty := [site for site, indices in members.items() if not indices]:
         raise SetupError(f"partition.set_aside takes every image of {listed(empty)}. Lower it.")
-    return list(members), [np.array(indices) for indices in members.values()]
+    return {site: np.array(indices) for site, indices in members.items()}
 
 
 def _by_class(
@@ -231,30 +291,8 @@ def _even(total: int, parts: int) -> np.ndarray:
     return (total + np.arange(parts)[::-1]) // max(parts, 1)
 
 
-def _deal(groups: list[np.ndarray], quotas: np.ndarray) -> list[np.ndarray]:
+def _deal(stocks: list[np.ndarray], quotas: np.ndarray) -> list[np.ndarray]:
     """Give each client its quota (clients, classes) from the front of each class's indices."""
     owners = np.concatenate([np.repeat(np.arange(len(quotas)), column) for column in quotas.T])
-    dealt = np.concatenate([group[:used] for group, used in zip(groups, quotas.sum(axis=0), strict=True)])
+    dealt = np.concatenate([stock[:used] for stock, used in zip(stocks, quotas.sum(axis=0), strict=True)])
     return np.split(dealt[np.argsort(owners, kind="stable")], quotas.sum(axis=1).cumsum()[:-1])
-
-
-def _hold_out(
-    parts: list[np.ndarray],
-    names: list[str],
-    labels: np.ndarray,
-    fraction: float,
-    generator: np.random.Generator,
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    if single := [name for name, part in zip(names, parts, strict=True) if len(part) < 2]:
-        raise SetupError(
-            f"partition.holdout needs two images on each client, and these have one: {listed(single)}. "
-            "Use fewer clients, or set partition.holdout=0."
-        )
-    kept, held = [], []
-    for part in parts:
-        count = holdout_count(len(part), fraction)
-        chosen = np.zeros(len(part), dtype=bool)
-        chosen[spread_sample(labels[part], count, generator)] = True
-        kept.append(part[~chosen])
-        held.append(part[chosen])
-    return kept, held

@@ -1,18 +1,24 @@
 """Seeded subsets that keep the shares of the classes."""
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from flight.core.seeding import rng
 from flight.data.images import Integers
+from flight.data.partitions.groups import Units
 from flight.errors import SetupError, check_count, check_range
 
 
-def labelled_subset(labels: Integers, fraction: float, seed: int) -> Tensor:
+def labelled_subset(
+    labels: Integers, fraction: float, seed: int, groups: Sequence[Hashable] | None = None
+) -> Tensor:
     """Ascending indices of `fraction` of each class, rounded, and of at least one image of each.
 
     Unlabelled images are never chosen. With one seed, a smaller fraction lies inside a larger one.
+    Given `groups`, with an entry for each image, it is that fraction of the groups, each with all its images.
     """
     check_range("fraction", fraction, 0, 1)
     check_count("seed", seed, least=0)
@@ -21,12 +27,17 @@ def labelled_subset(labels: Integers, fraction: float, seed: int) -> Tensor:
         return torch.empty(0, dtype=torch.int64)
     if not (values >= 0).any():
         raise SetupError("A labelled subset needs labels, and these images have none.")
-    groups = shuffled_groups(values, rng(seed, "labelled subset"))
-    chosen = [group[: max(1, round(fraction * len(group)))] for group in groups if values[group[0]] >= 0]
-    return torch.from_numpy(np.sort(np.concatenate(chosen)))
+    if groups is not None and len(groups) != len(values):
+        raise SetupError(f"{len(groups)} groups for {len(values)} labels: give one for each.")
+    units = Units(values, groups)
+    strata = values[units.heads]
+    classes = shuffled_classes(strata, rng(seed, "labelled subset"))
+    chosen = [each[: max(1, round(fraction * len(each)))] for each in classes if strata[each[0]] >= 0]
+    members = units.members(np.concatenate(chosen))
+    return torch.from_numpy(members[values[members] >= 0])
 
 
-def shuffled_groups(labels: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+def shuffled_classes(labels: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
     """For each label that occurs, from the lowest, its indices in random order."""
     order = generator.permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
@@ -65,8 +76,8 @@ def _take(
     labels: np.ndarray, sites: np.ndarray, quotas: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
     chosen = [
-        group[spread_sample(sites[group], quota, generator)]
-        for group, quota in zip(shuffled_groups(labels, generator), quotas, strict=True)
+        each[spread_sample(sites[each], quota, generator)]
+        for each, quota in zip(shuffled_classes(labels, generator), quotas, strict=True)
     ]
     return np.sort(np.concatenate(chosen))
 

@@ -12,6 +12,7 @@ from flight.core.seeding import rng
 from flight.data.checks import listed, printable
 from flight.data.images import ImageData, ImageSet
 from flight.data.overlap import content_keys, copied
+from flight.data.partitions.groups import Units, at, in_both, numbered
 from flight.data.partitions.subsets import held_out, limited
 from flight.data.sources.source import Source
 from flight.errors import SetupError
@@ -34,13 +35,21 @@ def split_source(
     if unlabelled := int(source.tested.sum()) - len(test):
         report.append(f"{unlabelled} test images have no label and are not used.")
     if not len(test) and test_fraction and (labels[train] >= 0).any():
-        test = train[held_out(labels[train], sites[train], test_fraction, rng(seed, "test holdout"))]
-        train = np.setdiff1d(train, test)
+        units = Units(labels[train], at(source.groups, train))
+        heads = train[units.heads]
+        drawn = train[
+            units.members(held_out(labels[heads], sites[heads], test_fraction, rng(seed, "test holdout")))
+        ]
+        train, test = np.setdiff1d(train, drawn), drawn[labels[drawn] >= 0]
+        whole = "" if source.groups is None else ", in whole groups"
         report.append(
-            f"No labelled test split: {len(test)} images are held out (data.test_fraction, by seed)."
+            f"No labelled test split: {len(test)} images are held out (data.test_fraction, by seed{whole})."
         )
+        if unlabelled := len(drawn) - len(test):
+            report.append(f"{unlabelled} images of the held-out groups have no label and are not used.")
         record["holdout"] = {"fraction": test_fraction, "seed": seed, "files": _files(source, test)}
     _note_duplicates(source, train, source, test, report, record)
+    _note_shared_groups(at(source.groups, train), at(source.groups, test), report, record)
 
     # Every seed is scored on the same part of a test split.
     limits = (("limit", train, limit, seed), ("test_limit", test, test_limit, 0))
@@ -74,6 +83,9 @@ def split_source(
         fingerprint=source.fingerprint(),
         report=report,
         record=record,
+        test_sites=at(source.sites, test) if len(test) else None,
+        groups=at(source.groups, train),
+        test_groups=at(source.groups, test) if len(test) else None,
     )
 
 
@@ -91,9 +103,13 @@ def with_labelled_set(
     _note_duplicates(
         source, data.train.rows.numpy(), other, labelled.knn_queries.rows.numpy(), report, record
     )
+    _note_shared_groups(data.groups, labelled.test_groups, report, record)
     return replace(
         data,
         test=None,
+        test_sites=None,
+        test_groups=None,
+        labelled_set=labelled,
         knn_bank=labelled.knn_bank,
         knn_queries=labelled.knn_queries,
         classes=labelled.classes,
@@ -116,6 +132,7 @@ def with_unseen_holdout(data: ImageData, seen: np.ndarray, seed: int) -> ImageDa
     """Exchange the held-out images that a model has seen for unseen ones of their class, as far as there are any.
 
     `seen` has an entry for each image of `knn_bank`, then for each of `knn_queries`. Only those two are changed.
+    A group moves as one, and counts as seen if any of its images is.
     """
     bank, queries = data.knn_bank, data.knn_queries
     assert bank is not None
@@ -124,9 +141,14 @@ def with_unseen_holdout(data: ImageData, seen: np.ndarray, seed: int) -> ImageDa
         bank._pixels, torch.cat([bank.labels, queries.labels]), torch.cat([bank.rows, queries.rows])
     )
     labels, drawn = every.labels.numpy(), np.arange(len(every)) >= len(bank)
+    groups = _scored_groups(data.labelled_set or data, every)
+    seen = np.isin(groups, groups[seen])
+    heads = np.isin(np.arange(len(every)), Units(labels, groups).heads)
     tested, generator = drawn & ~seen, rng(seed, "unseen holdout")
-    for label, count in sorted(Counter(labels[drawn & seen].tolist()).items()):
-        tested[generator.permutation(np.flatnonzero(~drawn & ~seen & (labels == label)))[:count]] = True
+    for label, count in sorted(Counter(labels[heads & drawn & seen].tolist()).items()):
+        spare = np.flatnonzero(heads & ~drawn & ~seen & (labels == label))
+        tested[generator.permutation(spare)[:count]] = True
+    tested = np.isin(groups, groups[tested])
     if not tested.any():
         raise SetupError(
             f"The run trained on all {len(every)} labelled images, so none is left to test on. "
@@ -147,7 +169,29 @@ def with_unseen_holdout(data: ImageData, seen: np.ndarray, seed: int) -> ImageDa
         )
     if count := int(copied(content_keys([queries]), content_keys([bank])).sum()):
         report.append(f"Warning: {count} {_DUPLICATES}.")
-    return replace(data, test=None, knn_bank=bank, knn_queries=queries, report=report)
+    untested = replace(data, test=None, test_sites=None, test_groups=None)
+    return replace(untested, knn_bank=bank, knn_queries=queries, report=report)
+
+
+def _scored_groups(data: ImageData, images: ImageSet) -> np.ndarray:
+    """A number for the group of each of these images, which are among the training and test images."""
+    if data.groups is None or data.test is None or data.test_groups is None:
+        return np.arange(len(images))
+    rows = torch.cat([data.train.rows, data.test.rows]).tolist()
+    groups = dict(zip(rows, [*data.groups, *data.test_groups], strict=True))
+    return numbered([groups[row] for row in images.rows.tolist()])
+
+
+def _note_shared_groups(
+    train: list[Any] | None, test: list[Any] | None, report: list[str], record: dict[str, Any]
+) -> None:
+    if train is None or test is None:
+        return
+    record["groups_in_train_and_test"] = names = in_both(train, test)
+    if names:
+        report.append(
+            f"Warning: {len(names)} groups have both training and test images, which flatters scores: {listed(names)}"
+        )
 
 
 def _files(source: Source, rows: np.ndarray) -> list[str]:

@@ -1,3 +1,4 @@
+import inspect
 import json
 from pathlib import Path
 
@@ -123,4 +124,4 @@ def test_the_config_files_hold_the_defaults_of_the_function():
     for file in files:
         settings = yaml.safe_load(file.read_text())
         assert settings.pop("name") == file.stem
-        assert settings.items() <= partition.__kwdefaults__.items()
+        assert settings.items() <= inspect.unwrap(partition).__kwdefaults__.items()

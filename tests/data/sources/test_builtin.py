@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import inspect
 import pickle
 import socket
 import struct
@@ -146,4 +147,4 @@ def test_the_config_files_hold_the_defaults_of_the_function():
     for file in files:
         settings = yaml.safe_load(file.read_text())
         assert settings.pop("name") == file.stem
-        assert settings.items() <= load_images.__kwdefaults__.items()
+        assert settings.items() <= inspect.unwrap(load_images).__kwdefaults__.items()
