@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -41,6 +42,11 @@ def as_path(name: str, value: object) -> Path:
 def printable(text: object) -> str:
     """Text with its control characters and undecodable bytes spelt out, so that a terminal only shows it."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter; other systems do not. Names compare in one form."""
+    return unicodedata.normalize("NFC", name)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from flight.core.seeding import rng
-from flight.data.checks import listed, printable
+from flight.data.checks import composed, listed, printable
 from flight.data.images import UNLABELLED, ImageData, ImageSet
 from flight.data.partitions.groups import at, in_both
 from flight.data.partitions.subsets import labelled_subset
 from flight.data.partitions.within import Parts, hold_out
-from flight.data.sources.listing import composed
 from flight.errors import SetupError, check_count, nearest
 
 # For each unseen client, its indices into the training set under "train", and into the test set under "test".

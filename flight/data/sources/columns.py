@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from flight.data.checks import listed, printable
+from flight.data.checks import composed, listed, printable
 from flight.data.sources import table
-from flight.data.sources.listing import composed
 from flight.data.sources.scan import SUPPORTED
 from flight.errors import SetupError, nearest
 

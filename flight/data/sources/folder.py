@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from flight.data.checks import listed, printable
+from flight.data.checks import composed, listed, printable
 from flight.data.sources.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
-from flight.data.sources.listing import Entry, Listing, composed, split_named, splits_within
+from flight.data.sources.listing import Entry, Listing, split_named, splits_within
 from flight.data.sources.scan import scan
 from flight.errors import SetupError
 

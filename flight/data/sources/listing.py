@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flight.data.checks import composed
+
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -45,11 +47,6 @@ def splits_within(name: str) -> set[str]:
     return {
         SPLITS[word] for word in map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", name)) if word in SPLITS
     }
-
-
-def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter; other systems do not. Names compare in one form."""
-    return unicodedata.normalize("NFC", name)
 
 
 def file_order(file: str) -> tuple[str, ...]:

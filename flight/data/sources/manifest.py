@@ -8,10 +8,10 @@ from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
 
-from flight.data.checks import listed, printable
+from flight.data.checks import composed, listed, printable
 from flight.data.sources import table
 from flight.data.sources.columns import Header, Named, find_header
-from flight.data.sources.listing import Entry, Listing, composed, split_named
+from flight.data.sources.listing import Entry, Listing, split_named
 from flight.errors import SetupError
 
 MOST_PROBLEMS = 30
