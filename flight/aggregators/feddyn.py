@@ -8,8 +8,8 @@ from torch import nn
 
 from flight.aggregators.latest import LatestModels
 from flight.aggregators.mean import RunningMean
-from flight.aggregators.proximal import Pull
 from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Visit, Weights
+from flight.core.proximal import Pull
 from flight.errors import SetupError, check_choice, check_flag, check_positive
 
 EVAL_MODELS = ("round_mean", "all_mean", "server")

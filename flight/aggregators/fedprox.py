@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from flight.aggregators.fedavg import FedAvg
-from flight.aggregators.proximal import Pull
 from flight.core import ClientRule, Plan, Visit
+from flight.core.proximal import Pull
 from flight.core.rule import check_single
 from flight.errors import check_range
 

@@ -1,9 +1,9 @@
-"""The quadratic pull on a client's parameters that FedProx and FedDyn share."""
+"""The quadratic pull on a client's parameters that FedProx, FedDyn and Ditto share."""
 
 import torch
 from torch import Tensor, nn
 
-from flight.core import Visit
+from flight.core.visit import Visit
 from flight.errors import SetupError
 
 
@@ -28,7 +28,7 @@ class Pull:
             assert parameter.grad is not None
             if parameter.grad.is_sparse:
                 raise SetupError(
-                    f"{name} has a sparse gradient, but the penalty of FedProx and FedDyn is dense. "
+                    f"{name} has a sparse gradient, but the penalty of FedProx, FedDyn and Ditto is dense. "
                     "Build its layer with sparse=False."
                 )
             parameters.append(parameter)
