@@ -1,11 +1,14 @@
 """What a metric's name says about it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 MODES = {"max": 1, "min": -1}
 
-_OWNER = re.compile("^(client|task)/[^/]+/")
+PERCENTAGES = ("top1", "balanced_accuracy", "macro_f1", "auroc")  # a classifier's scores
+VOTERS = "k"  # logged beside the scores that come from a vote of so many neighbours
+
+_OWNER = re.compile("^(global/)?((client|task)/[^/]+/|site/.+?/(?=test/|val/))?|(?<=^unseen/)site/[^/]+/")
 _LOWER = re.compile(
     r"""[a-z\d]*(loss|error)(es|s)?\d* | errs? | [nr]?r?mse | r?msle | mae | medae | [sw]?mape | mase | nll
     | b?ce | xent | cross_?entropy | perplexity | ppl | bp[bcd] | [cw]er | eer | fpr | fnr | [fk]id | lpips
@@ -49,8 +52,19 @@ def direction(key: str, declared: Mapping[str, int] | None = None) -> int:
 
 
 def declared_direction(key: str, declared: Mapping[str, int]) -> int:
-    """The direction given for a key, which also holds for a single client's or task's; or 0."""
-    return declared.get(key) or declared.get(_OWNER.sub("", key), 0)
+    """The direction given for a key, which also holds for a single client's, task's or site's; or 0."""
+    return declared.get(key) or declared.get(_OWNER.sub("", key).removesuffix("_worst_site"), 0)
+
+
+def is_test_score(key: str) -> bool:
+    """Whether a key is measured on test data, which must choose nothing."""
+    return bool({"test", "knn", "unseen"} & set(_OWNER.sub("", key).split("/")))
+
+
+def headline(keys: Iterable[str], logged: Collection[str]) -> str | None:
+    """The first of the keys that a run has logged. An encoder's `test/top1` does not pass for a classifier's."""
+    by_vote = f"test/{VOTERS}" in logged
+    return next((key for key in keys if key in logged and not (by_vote and key == "test/top1")), None)
 
 
 def _of_name(name: str) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from flight.analysis.experiments import Experiment
 from flight.errors import SetupError, nearest
+from flight.metrics import headline
 from flight.runfolder.record import Record
 
 HEADLINES = ("test/top1", "knn/top1")
@@ -47,5 +48,4 @@ def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]
 
 
 def _headline(experiment: Experiment) -> str | None:
-    rows = [row for run in experiment.runs for row in run.rows.values()]
-    return next((key for key in HEADLINES if any(key in row for row in rows)), None)
+    return headline(HEADLINES, {key for run in experiment.runs for row in run.rows.values() for key in row})

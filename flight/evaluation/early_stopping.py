@@ -4,7 +4,7 @@ import warnings
 
 from flight.core import Callback, Round, Run
 from flight.errors import SetupError, check_choice, check_count, check_range, nearest
-from flight.metrics import MODES, direction
+from flight.metrics import MODES, direction, is_test_score
 from flight.runfolder.record import DIRECTIONS
 
 
@@ -25,7 +25,7 @@ class EarlyStopping(Callback):
         check_range("early_stopping.min_delta", min_delta, 0)
         if mode is not None:
             check_choice("early_stopping.mode", mode, MODES)
-        if {"test", "knn"} & set(monitor.split("/")):
+        if is_test_score(monitor):
             raise SetupError(
                 f"early_stopping.monitor={monitor} would let test data choose the round. "
                 "Watch a val/... metric, from partition.holdout or validation_data."
