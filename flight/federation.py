@@ -20,6 +20,7 @@ from flight.server import planning
 from flight.server.arguments import Arguments
 from flight.server.fitting import Fitting
 from flight.server.result import Result
+from flight.server.scored import check_scored
 from flight.tracking.accounts import Accounts
 from flight.tracking.progress import Heading, Progress
 from flight.workers.ranks import find_ranks
@@ -39,7 +40,8 @@ class Federation:
         callbacks: Simulated faults, monitors, trackers and early stopping.
         clients_per_round: A count, or as a float a fraction. By default all.
         local: A visit's budget, schedule and loop. By default one epoch.
-        test_data: Scored as `test/...`, by the global model or else by every client's.
+        test_data: Scored as `test/...`, by the global model or else by every client's. The sets of a dict are
+            pooled, and each is also scored as `site/<name>/test/...`, except one under None.
         client_test_data: Instead of `test_data`, a set for each client.
         validation_data: A hold-out for each client, scored as `val/...`.
         knn_data: (bank, queries) of labelled examples, scored as `knn/top1` on the module's `encode`.
@@ -57,6 +59,10 @@ class Federation:
         progress: Show a progress bar or, without a terminal, a line for each round.
         config: Further settings that define the experiment, such as how you partitioned the data. They are
             recorded, compared on resuming, and used by `compare`.
+        unseen_data: An (adaptation set, test set) for each client that takes no part, in a list or in a dict by
+            name. They are scored as `unseen/...`. Only a personal rule needs the adaptation set, which may be None.
+        client_names: A name for each client, such as its site's, for metrics and tables.
+        class_names: A name for each class, from label 0, for the confusion matrix.
     """
 
     def __init__(
@@ -86,6 +92,9 @@ class Federation:
         cache_mb: int = 512,
         progress: bool = True,
         config: Mapping[str, Any] | None = None,
+        unseen_data: Sequence[Any] | Mapping[Any, Any] | None = None,
+        client_names: Sequence[Any] | None = None,
+        class_names: Sequence[Any] | None = None,
     ) -> None:
         data = planning.check_datasets("datasets", datasets)
         check_count("seed", seed, least=0)
@@ -108,28 +117,22 @@ class Federation:
                     raise SetupError(
                         f"{type(part).__name__} is among the callbacks: pass it as aggregator= or sampler=."
                     )
-        if test_data is not None and client_test_data is not None:
-            raise SetupError(
-                "test_data and client_test_data would both be logged as test/...: give one of them."
-            )
-        if knn_data is not None and (not isinstance(knn_data, tuple | list) or len(knn_data) != 2):
-            raise SetupError("knn_data: give a pair of labelled data sets, (bank, queries).")
-        scored = {
-            name: planning.check_datasets(name, sets, count)
-            for name, sets, count in (
-                ("test_data", None if test_data is None else [test_data], 1),
-                ("client_test_data", client_test_data, len(data)),
-                ("validation_data", validation_data, len(data)),
-                ("knn_data", knn_data, 2),
-            )
-            if sets is not None
-        }
+        scored = check_scored(
+            len(data),
+            test_data,
+            client_test_data,
+            validation_data,
+            knn_data,
+            unseen_data,
+            client_names,
+            class_names,
+        )
         self._may_stop = bool(callbacks)
         monitors = default_monitors(model, data, scored, callbacks)
         self._given = Arguments(
             model=model,
             data=data,
-            scored=scored,
+            scored=scored.by_kind(),
             aggregator=aggregator,
             sampler=sampler,
             rules=list(rules),

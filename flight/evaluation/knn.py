@@ -1,5 +1,6 @@
 """Weighted nearest-neighbour classification by cosine similarity (Wu et al., 2018)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 from flight.errors import RunError, SetupError, check_choice, check_count, check_positive
 from flight.evaluation.features import LAYERS
+from flight.evaluation.predictions import Predictions, fits_memory
 
 QUERY_BLOCK = 256
 BANK_BLOCK = 16384
@@ -56,6 +58,27 @@ def knn_accuracy(
         return float("nan")
     predicted = vote(*neighbours(queries, bank, k, own), labels, temperature)
     return 100 * int((predicted == truth.to(predicted.device)).sum()) / len(truth)
+
+
+def knn_predictions(
+    queries: Tensor,
+    truth: Tensor,
+    bank: Tensor,
+    labels: Tensor,
+    k: int,
+    temperature: float,
+    own: Places | None = None,
+) -> Predictions:
+    """The same vote, with each class's share of it as its chance."""
+    finite = _comparable(queries) and _comparable(bank)
+    classes, blocks = _votes(*neighbours(queries, bank, k, own), labels.long(), temperature)
+    fits, parts = fits_memory(len(truth), len(classes)), []
+    for votes, asked in zip(blocks, truth.cpu().long().split(QUERY_BLOCK), strict=True):
+        shares = votes / votes.sum(dim=1, keepdim=True) if fits else None
+        parts.append(
+            Predictions(asked, classes[votes.argmax(dim=1)], classes, shares, torch.full(asked.shape, finite))
+        )
+    return Predictions.joined(parts)
 
 
 def outvoted(truth: Tensor, labels: Tensor, k: int, setting: str = "knn.k") -> str | None:
@@ -117,14 +140,22 @@ def neighbours(queries: Tensor, bank: Tensor, k: int, own: Places | None = None)
 
 
 def vote(similarity: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    classes, blocks = _votes(similarity, rows, labels, temperature)
+    return torch.cat([classes[votes.argmax(dim=1)] for votes in blocks]).to(similarity.device)
+
+
+def _votes(
+    similarity: Tensor, rows: Tensor, labels: Tensor, temperature: float
+) -> tuple[Tensor, Iterator[Tensor]]:
+    """The bank's classes, and their votes (queries, classes) for one block of queries after another."""
     check_positive("temperature", temperature)
     if labels.ndim != 1 or (rows.numel() and int(rows.max()) >= len(labels)):
         raise SetupError(f"Labels of shape {tuple(labels.shape)}: give one for each item of the bank.")
     # On the CPU the sums have a fixed order. Subtracting the top similarity keeps the weights from overflowing.
     classes, numbers = labels.cpu().unique(return_inverse=True)
-    predicted = []
-    for values, found in zip(similarity.cpu().split(QUERY_BLOCK), rows.cpu().split(QUERY_BLOCK), strict=True):
+
+    def count(values: Tensor, found: Tensor) -> Tensor:
         weights = ((values.double() - values[:, :1]) / temperature).exp()
-        scores = weights.new_zeros(len(found), len(classes)).scatter_add_(1, numbers[found], weights)
-        predicted.append(classes[scores.argmax(dim=1)])
-    return torch.cat(predicted).to(similarity.device)
+        return weights.new_zeros(len(found), len(classes)).scatter_add_(1, numbers[found], weights)
+
+    return classes, map(count, similarity.cpu().split(QUERY_BLOCK), rows.cpu().split(QUERY_BLOCK))

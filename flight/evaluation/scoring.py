@@ -1,97 +1,143 @@
-"""One module's scores on one data set."""
+"""One module's scores on one set of data."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
 from torch.nn import functional as F
-from torchmetrics.functional.classification import multiclass_stat_scores
 
 from flight.core import Visit
 from flight.core.batches import in_order, inputs_and_labels, place, transferred
 from flight.core.contracts import Classifies, Encodes, offers, traits
-from flight.core.logits import decisive
 from flight.core.rule import overrides
 from flight.errors import SetupError
 from flight.evaluation.features import BATCH, extract
-from flight.evaluation.knn import Places, Voting, knn_accuracy, outvoted
+from flight.evaluation.knn import Places, Voting, knn_predictions, outvoted
+from flight.evaluation.predictions import Counts, Predictions
+from flight.evaluation.sets import Sets
 from flight.evaluation.steps import by_step
+from flight.metrics import VOTERS
 
 
-class Scored(TypedDict):
+class Marks(TypedDict):
+    scores: dict[str, float]  # by name, without a prefix
+    counts: Counts | None
+
+
+class Scored(Marks):
+    sites: dict[str, Marks]
     task: str | None
-    scores: dict[str, float]
     directions: dict[str, int]  # of those scores that declare one
     doubt: str | None  # a warning, which the server gives
 
 
-def check_scorable(model: LightningModule, prefix: str) -> None:
-    if not (_stage(model, prefix) or _classifies(model) or (prefix == "val" and offers(model, Encodes))):
-        raise SetupError(
-            f"{type(model).__name__} cannot be scored as {prefix}/...: it needs a `forward` that gives logits, or a "
-            "`test_step` that logs. For an encoder, give knn_data instead."
-        )
-
-
-def scored_by_knn(model: LightningModule, prefix: str) -> bool:
-    return not _stage(model, prefix) and not _classifies(model)
-
-
-def score(model: Any, data: Any, prefix: str, visit: Visit, voting: Voting, own: Places | None) -> Scored:
-    """What the module's own step logs, or else `top1` and `loss` from the logits of `forward`.
+@dataclass
+class Scorer:
+    """Scores by what a module's own step logs, or else by the logits of `forward`.
 
     Beside a step, `forward` may mean anything, so it is used only if the module declares `classes`.
-    An encoder that has neither is scored by kNN, with the client's training data as the bank.
+    An encoder that has neither is scored by kNN, with the `bank` or else with the visit's data as the bank.
     """
-    data, stage, doubt = place(data, visit.device), _stage(model, prefix), None
-    scores, directions = by_step(model, data, prefix, stage, visit) if stage else ({}, {})
-    if f"{prefix}/top1" not in scores and _classifies(model) and (not stage or offers(model, Classifies)):
-        scores = {**_by_logits(model, data, prefix, visit.device), **scores}
-    if scored_by_knn(model, prefix):
-        (queries, truth), (bank, labels) = (
-            extract(model, part, visit.device, voting.layer) for part in (data, visit.data)
-        )
-        if truth is not None and labels is not None and min(truth.min(), labels.min()) >= 0:
-            top1 = knn_accuracy(queries, truth, bank, labels, voting.k, voting.temperature, own)
-            scores, doubt = {f"{prefix}/top1": top1}, outvoted(truth, labels, voting.k)
-    if not scores:
-        raise SetupError(
-            f"{type(model).__name__} gave no {prefix} score. A classifier or an encoder needs (input, label) pairs "
-            "with whole labels from 0; any other module needs a `test_step` that calls `self.log`."
-        )
-    return {"task": traits(model).task_name, "scores": scores, "directions": directions, "doubt": doubt}
 
+    prefix: str
+    voting: Voting
+    bank: Any = None
+    precision: str = "32-true"
 
-def _stage(model: LightningModule, prefix: str) -> str | None:
-    stages = ("validation", "test") if prefix == "val" else ("test", "validation")
-    return next((stage for stage in stages if overrides(model, LightningModule, f"{stage}_step")), None)
+    def check(self, model: LightningModule) -> None:
+        has_bank = self.prefix != "test" or self.bank is not None
+        if self.by_knn(model) and not (has_bank and offers(model, Encodes)):
+            raise SetupError(
+                f"{type(model).__name__} cannot be scored as {self.prefix}/...: it needs a `forward` that gives "
+                "logits, or a `test_step` that logs. For an encoder, give knn_data."
+            )
+
+    def stage(self, model: LightningModule) -> str | None:
+        """Whose step scores the module: "validation" or "test"."""
+        stages = ("validation", "test") if self.prefix == "val" else ("test", "validation")
+        return next((stage for stage in stages if overrides(model, LightningModule, f"{stage}_step")), None)
+
+    def by_knn(self, model: LightningModule) -> bool:
+        return not self.stage(model) and not _classifies(model)
+
+    def __call__(
+        self, model: Any, sets: Sets, visit: Visit, sites: Collection[str], own: Sequence[Places | None]
+    ) -> Scored:
+        """The scores of the whole, and of those `sites`. A step gives none by site: it must run on each afresh."""
+        parts, stage, doubt = [place(part, visit.device) for part in sets.parts], self.stage(model), None
+        logged, directions = (
+            by_step(model, parts, self.prefix, stage, visit, self.precision) if stage else ({}, {})
+        )
+        found, scores, counts = None, {}, None
+        if "top1" not in logged and _classifies(model) and (not stage or offers(model, Classifies)):
+            found = _by_logits(model, parts, visit.device)
+        elif self.by_knn(model):
+            found, doubt = self._by_neighbours(model, parts, visit, own)
+        if found:
+            scores, counts = (whole := Predictions.joined(found)).scored()
+            if whole.chances is None:
+                doubt = "There are too many examples and classes for balanced_accuracy, macro_f1 and auroc."
+        if not scores and not logged:
+            raise SetupError(
+                f"{type(model).__name__} gave no {self.prefix} score. A classifier or an encoder needs (input, label) "
+                "pairs with whole labels from 0; any other module needs a `test_step` that calls `self.log`."
+            )
+        if self.bank is not None and self.by_knn(model):
+            scores[VOTERS] = min(self.voting.k, len(self.bank))
+        by_site: dict[str, Marks] = {}
+        for name in sites if found and not stage else ():
+            part, rows = sets.rows[name]
+            own_scores, own_counts = found[part][rows].scored()  # type: ignore[index]
+            by_site[name] = {"scores": own_scores, "counts": own_counts}
+        return {
+            "scores": scores | logged,
+            "counts": counts,
+            "sites": by_site,
+            "task": traits(model).task_name,
+            "directions": directions,
+            "doubt": doubt,
+        }
+
+    def _by_neighbours(
+        self, model: Any, parts: Sequence[Any], visit: Visit, own: Sequence[Places | None]
+    ) -> tuple[list[Predictions] | None, str | None]:
+        voting, held = self.voting, visit.data if self.bank is None else self.bank
+        *asked, (bank, labels) = (extract(model, part, visit.device, voting.layer) for part in (*parts, held))
+        truths = [truth for _, truth in asked if truth is not None and truth.min() >= 0]
+        if labels is None or labels.min() < 0 or len(truths) < len(asked):
+            return None, None
+        found = [
+            knn_predictions(queries, truth, bank, labels, voting.k, voting.temperature, places)
+            for (queries, _), truth, places in zip(asked, truths, own, strict=True)
+        ]
+        return found, outvoted(torch.cat(truths), labels, voting.k)
 
 
 def _classifies(model: LightningModule) -> bool:
     return overrides(model, LightningModule, "forward") and traits(model).uses_labels
 
 
-def _by_logits(model: Any, data: Any, prefix: str, device: torch.device) -> dict[str, float]:
-    """Nothing, if the module turns out not to be a classifier of these data."""
-    losses, predicted, truth, finite = [], [], [], True
-    for batch, _ in in_order(data, BATCH, device):
-        inputs, labels = inputs_and_labels(transferred(model, batch, device))
-        if isinstance(inputs, Mapping) or labels is None or labels.ndim != 1 or labels.is_floating_point():
-            return {}
-        logits = model(inputs)
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-            return {}
-        losses.append(F.cross_entropy(logits.float(), labels.long(), reduction="none"))
-        finite = finite and decisive(logits)
-        predicted.append(logits.argmax(dim=1))
-        truth.append(labels.long())
-    right, *_, total = multiclass_stat_scores(
-        torch.cat(predicted).cpu(), torch.cat(truth).cpu(), logits.shape[1], average="micro"
-    ).tolist()
-    return {
-        f"{prefix}/top1": 100 * right / total if finite else math.nan,
-        f"{prefix}/loss": float(torch.cat(losses).cpu().double().mean()),
-    }
+def _by_logits(model: Any, parts: Sequence[Any], device: torch.device) -> list[Predictions] | None:
+    """None, if the module turns out not to be a classifier of these data."""
+    found, examples = [], sum(map(len, parts))
+    for part in parts:
+        batches = []
+        for batch, _ in in_order(part, BATCH, device):
+            inputs, labels = inputs_and_labels(transferred(model, batch, device))
+            if (
+                isinstance(inputs, Mapping)
+                or labels is None
+                or labels.ndim != 1
+                or labels.is_floating_point()
+            ):
+                return None
+            logits = model(inputs)
+            if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+                return None
+            losses = F.cross_entropy(logits.float(), labels.long(), reduction="none")
+            batches.append(Predictions.of_logits(logits, labels.long(), examples, losses))
+        found.append(Predictions.joined(batches))
+    return found

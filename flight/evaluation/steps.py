@@ -16,7 +16,7 @@ from flight.core.recorder import Recorder
 
 
 def by_step(
-    model: Any, data: Any, prefix: str, stage: str, visit: Visit
+    model: Any, parts: Any, prefix: str, stage: str, visit: Visit, precision: str
 ) -> tuple[dict[str, float], dict[str, int]]:
     """What the step logs, all NaN if the module's output was not finite; and the directions that it declares."""
     recorder, directions = Recorder(prefix), {}
@@ -25,21 +25,23 @@ def by_step(
         for known in ("test/", "test_", "val/", "val_"):
             name = name.removeprefix(known)
         if isinstance(value, Metric) and value.higher_is_better is not None:
-            directions[f"{prefix}/{name}"] = 1 if value.higher_is_better else -1
+            directions[name] = 1 if value.higher_is_better else -1
         recorder.log(name, value, *args, **options)
 
     vars(model)["log"] = log
     step, finite = getattr(model, f"{stage}_step"), True
     indexed = is_param_in_hook_signature(step, "batch_idx", min_args=2)
     getattr(model, f"on_{stage}_epoch_start")()
-    for index, (batch, size) in enumerate(in_order(data, max(visit.local.batch_size, 32), visit.device)):
+    for index, (batch, size) in enumerate(
+        b for data in parts for b in in_order(data, max(visit.local.batch_size, 32), visit.device)
+    ):
         recorder.batch_size = size
         with _LastOutput(model) as output:
             step(transferred(model, batch, visit.device), *([index] if indexed else []))
         finite = finite and output.finite
     getattr(model, f"on_{stage}_epoch_end")()
     recorder.end_epoch()
-    scores = recorder.results()
+    scores = {key.removeprefix(f"{prefix}/"): value for key, value in recorder.results().items()}
     return (scores if finite else dict.fromkeys(scores, math.nan)), directions
 
 
