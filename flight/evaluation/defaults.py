@@ -15,7 +15,6 @@ from flight.evaluation.score_monitor import CommonScores, OwnScores, Probe
 from flight.evaluation.scoring import Scorer
 from flight.evaluation.sets import Sets
 from flight.evaluation.unseen import Unseen, UnseenScores
-from flight.runfolder.record import CLIENT_NAMES
 
 
 @dataclass
@@ -88,4 +87,4 @@ class _Names(Callback):
         self._names = names
 
     def on_fit_start(self, run: Run) -> None:
-        run.summary[CLIENT_NAMES] = self._names
+        run.summary["client_names"] = self._names
