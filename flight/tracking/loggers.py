@@ -63,7 +63,7 @@ class Loggers(Callback):
 
     def _find(self, run: Run) -> None:
         self._path = path = run.folder / layout.LOGGERS if run.folder and self._loggers else None
-        new = {"id": secrets.token_hex(8), "loggers": {}}
+        new: dict[str, Any] = {"id": secrets.token_hex(8), "loggers": {}}
         self._notes: dict[str, Any] = json.loads(path.read_bytes()) if path and path.exists() else new
         seen: Counter[str] = Counter()
         for logger in self._loggers:
