@@ -20,6 +20,7 @@ clients_per_round: null  # a count, or a fraction such as 0.1; null is all
 rounds: 100
 seed: 0
 non_finite: auto  # stop or exclude; auto excludes only under simulated faults
+send_frozen: null  # false leaves parameters that need no gradient unsent; null is true
 
 local:  # self-supervised models bring other defaults: see recipe/
   epochs: 1

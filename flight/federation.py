@@ -22,6 +22,7 @@ from flight.server.fitting import Fitting
 from flight.server.result import Result
 from flight.server.scored import check_scored
 from flight.tracking.accounts import Accounts
+from flight.tracking.loggers import check_loggers
 from flight.tracking.progress import Heading, Progress
 from flight.workers.ranks import find_ranks
 
@@ -63,6 +64,10 @@ class Federation:
             name. They are scored as `unseen/...`. Only a personal rule needs the adaptation set, which may be None.
         client_names: A name for each client, such as its site's, for metrics and tables.
         class_names: A name for each class, from label 0, for the confusion matrix.
+        loggers: Lightning's loggers, such as a `CSVLogger`. Each gets every round's numbers once, with the
+            round as the step.
+        send_frozen: If false, parameters that need no gradient are neither sent nor counted, and a change to
+            one is an error. The results are the same.
     """
 
     def __init__(
@@ -95,6 +100,8 @@ class Federation:
         unseen_data: Sequence[Any] | Mapping[Any, Any] | None = None,
         client_names: Sequence[Any] | None = None,
         class_names: Sequence[Any] | None = None,
+        loggers: Sequence[Any] = (),
+        send_frozen: bool = True,
     ) -> None:
         data = planning.check_datasets("datasets", datasets)
         check_count("seed", seed, least=0)
@@ -156,6 +163,8 @@ class Federation:
             precision=precision,
             cache_bytes=int(cache_mb) * 2**20,
             config=config or {},
+            loggers=check_loggers(loggers),
+            send_frozen=bool(send_frozen),
         )
 
     def fit(self, rounds: int, overwrite: bool = False) -> Result:

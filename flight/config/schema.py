@@ -81,6 +81,7 @@ class _Settings(_Section):
     rounds: Whole
     seed: Whole
     non_finite: Literal["auto", "stop", "exclude"]
+    send_frozen: bool | None = None
     local: _Local
     evaluate_every: Count
     evaluate: list[Literal["knn", "linear", "finetune"]]
@@ -137,6 +138,8 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     check_rounds(
         settings["rounds"], may_stop=bool(settings["early_stopping"]["patience"] or "callbacks" in settings)
     )
+    if settings["send_frozen"]:  # the default, under which a run has one name however it is spelt
+        settings = {**settings, "send_frozen": None}
     if settings["output"] is not None:
         check_path("output", settings["output"])
     for key, value in flatten(settings).items():

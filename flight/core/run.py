@@ -44,6 +44,7 @@ class Plan:
         rules: The user's rules, then those that callbacks supplied.
         callbacks: All of them, the sampler and the aggregator first.
         local: As given, but with the loop that "auto" chose. `loop_reason` says why it is no faster one.
+        frozen: Under `send_frozen=False`, the parameters that `initial` leaves out. Every new module has them.
     """
 
     seed: int
@@ -63,6 +64,7 @@ class Plan:
     rules: Sequence[Any]
     callbacks: Sequence[Any]
     loop_reason: str = ""
+    frozen: frozenset[str] = frozenset()
 
     @property
     def clients(self) -> int:
@@ -72,7 +74,7 @@ class Plan:
     def personal(self) -> bool:
         """True if clients predict with models of their own, so that there is no global one to score."""
         kept = named_tensors(self.model).keys() - self.initial.keys() - auxiliary_names(self.model)
-        return self.aggregator.per_client or bool(kept)
+        return self.aggregator.per_client or bool(kept - self.frozen)
 
     @property
     def scored_clients(self) -> Sequence[int | None]:

@@ -58,6 +58,7 @@ def build_federation(settings: Settings, clients: Clients, folder: Path | None) 
         validation_data=clients.validation,
         output=folder,
         config=Composed(settings),
+        send_frozen=settings.get("send_frozen") is not False,
         **{key: settings[key] for key in _PASSED_ON},
     )
 

@@ -151,8 +151,10 @@ class BYOLUpdate(ClientRule):
             return None
         own = state[STATE]
         if self.divergence == "global":
-            shared = [name for name in self._compared if f"encoder.{name}" in round.weights]
-            aggregate = {name: round.weights[f"encoder.{name}"] for name in shared}
+            frozen = round.run.plan.frozen  # which are in the aggregate as they are in every client
+            held = {f"encoder.{name}": t for name, t in own["encoder"].items() if f"encoder.{name}" in frozen}
+            held |= round.weights
+            aggregate = {name: held[key] for name in self._compared if (key := f"encoder.{name}") in held}
             own["divergence"] = divergence(aggregate, own["encoder"], self.norm)
         if self.scales and own["scaler"] is None and own["divergence"] > 0:
             own["scaler"] = self.tau / own["divergence"]

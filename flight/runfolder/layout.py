@@ -19,6 +19,7 @@ CHECKPOINTS = "checkpoints"
 INITIAL = "initial.safetensors"  # among the checkpoints
 WANDB = "wandb"
 WANDB_LINK = f"{WANDB}/link.json"
+LOGGERS = "loggers.json"
 LOCK = ".lock"
 REPLACED = ".replaced"  # the run that is being overwritten, until the new one is under way
 EVALUATIONS_LOCK = ".evaluations.lock"

@@ -16,6 +16,7 @@ from flight.runfolder.folder import evaluations_held
 # The summary leaves first and comes back last. While the folder has none, no new run has begun in it.
 _NAMES = (
     layout.SUMMARY,
+    layout.LOGGERS,
     *{*layout.PROTECTED, layout.CONFIG, layout.METRICS, layout.PICTURES, layout.WANDB} - {layout.SUMMARY},
 )
 # What flight writes in those of its folders in which users also keep files.

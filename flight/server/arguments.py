@@ -34,4 +34,6 @@ class Arguments:
     precision: str | int
     cache_bytes: int
     config: Mapping[str, Any]
+    loggers: list[Any]
+    send_frozen: bool
     fresh_states: list[dict[str, Any]] = field(default_factory=list)  # so that a second `fit` starts clean

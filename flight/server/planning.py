@@ -178,7 +178,7 @@ def check_shared_layers(plan: Plan) -> None:
     for client in range(1, plan.clients):
         model = plan.new_model(client)
         plan.initial.check_fit(named_tensors(model), f"client {client}'s module")
-        if odd := sorted(initial_weights(model, plan.local).keys() ^ plan.initial.keys()):
+        if odd := sorted(initial_weights(model, plan.local).keys() ^ {*plan.initial, *plan.frozen}):
             raise SetupError(
                 f"Clients 0 and {client} disagree on whether {odd[0]} is shared. Give them the same "
                 "`shared_modules`, or list it in `private_modules`."
