@@ -48,6 +48,13 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
         raise SetupError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     for group in GROUPS:
         settings[group] = {"name": choices[group], **typed_section(group, settings[group], known[group])}
+    if settings.get("init") is not None:  # the backbone is that run's, with which the command must agree
+        said = {
+            "freeze",
+            *(key.removeprefix("backbone.") for key in overrides if key.startswith("backbone.")),
+        }
+        said |= {"name"} if "backbone" in overrides else set()
+        settings["backbone"] = {key: value for key, value in settings["backbone"].items() if key in said}
     for group in LISTS:
         for name, defaults in lists.parts_of(known, group).items():
             settings[group][name] = typed_section(f"{group}.{name}", settings[group][name], defaults)

@@ -14,7 +14,9 @@ from flight.errors import SetupError
 
 MOST_CELLS = 100_000
 # Paths and names are taken as typed: spaces, commas, brackets and ${...} mean nothing in them.
-LITERAL = re.compile(r"output|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)")
+LITERAL = re.compile(
+    r"output|init|backbone\.weights|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)"
+)
 
 
 def parse(

@@ -22,7 +22,7 @@ from flight.core.describe import (
 )
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
-from flight.runfolder.settings import differences, essential
+from flight.runfolder.settings import WEIGHTS_HASH, WEIGHTS_PLACES, differences, essential
 
 # The data's fingerprint stands in for where they lie, and the checkpoint holds the schedule's length.
 _NOT_COMPARED = ("rounds", "local.schedule_rounds", "data.root", "data.labelled_root")
@@ -136,7 +136,8 @@ def fingerprints(data: Sequence[Any], scored: Mapping[str, Sequence[Any]]) -> di
 
 def identity(config: Mapping[str, Any], prints: Mapping[str, str]) -> dict[str, Any]:
     """Described settings under dotted keys, with the data's fingerprints."""
-    return {**essential(config, without=_NOT_COMPARED), **prints}
+    moved = WEIGHTS_PLACES if WEIGHTS_HASH in essential(config) else ()
+    return {**essential(config, without=_NOT_COMPARED + moved), **prints}
 
 
 def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:

@@ -27,6 +27,8 @@ INCIDENTAL = (
     "wandb",
     "workers",
 )
+WEIGHTS_HASH = "backbone.weights_hash"
+WEIGHTS_PLACES = ("init", "backbone.weights")  # for which that hash stands in
 _PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 
@@ -57,10 +59,12 @@ def essential(settings: Mapping[str, Any], without: tuple[str, ...] = ()) -> dic
 
 
 def _unplaced(key: str, flat: Mapping[str, Any]) -> Any:
-    """A setting's value, but of a path to data only the last part, which still tells one's own sets apart.
+    """A setting's value, but of a path to data or weights only the last part, which still tells one's own sets apart.
 
     A job may well find its data in another scratch folder each time it starts.
     """
+    if key in WEIGHTS_PLACES and WEIGHTS_HASH in flat and isinstance(flat[key], str):
+        return PurePath(flat[key]).name
     if not (key.startswith("data.") and key.endswith("root") and isinstance(flat[key], str)):
         return flat[key]
     return None if flat.get(f"{key.removesuffix('root')}name") in _PUBLISHED else PurePath(flat[key]).name

@@ -37,7 +37,7 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
     if skipped := {entry.file for entry, _ in unreadable}:
         report.append(f"Warning: {len(skipped)} unreadable files are skipped: {listed(sorted(skipped))}")
         entries = [entry for entry in entries if entry.file not in skipped]
-    _note_forms(facts, form, pixels.tensor.shape[-1], report)
+    note_forms(facts, form, pixels.tensor.shape[-1], report)
 
     classes = sorted({entry.label for entry in entries if entry.label is not None})
     sites = [entry.site for entry in entries]
@@ -110,7 +110,7 @@ def _refusal(unreadable: list[tuple[Entry, str]], total: int, base: Path, cache:
     return SetupError("\n".join([opening, *lines, remedy]))
 
 
-def _note_forms(facts: dict[str, Any], form: Form, size: int, report: list[str]) -> None:
+def note_forms(facts: dict[str, Any], form: Form, size: int, report: list[str]) -> None:
     if facts["resized"]:
         report.append(
             f"{facts['resized']} images were brought to {size} px (data.size, data.fit={form.fit})."
