@@ -10,6 +10,10 @@ defaults:
   - aggregator: fedavg
   - sampler: uniform
   - byzantine: none
+  - personal: none
+  - conditions: none
+  - compression: none
+  - privacy: none
   - experiment: null
   - method: null
 

@@ -19,7 +19,24 @@ from omegaconf.errors import OmegaConfBaseException
 from flight.errors import SetupError, check_choice
 from flight.runfolder.settings import flatten
 
-GROUPS = ("data", "partition", "model", "backbone", "augment", "update", "aggregator", "sampler", "byzantine")
+_ALWAYS = (
+    "data",
+    "partition",
+    "model",
+    "backbone",
+    "augment",
+    "update",
+    "aggregator",
+    "sampler",
+    "byzantine",
+)
+OPTIONAL = (
+    "personal",
+    "conditions",
+    "compression",
+    "privacy",
+)  # groups whose `name` is null while they are off
+GROUPS = _ALWAYS + OPTIONAL
 PRESETS = ("experiment", "method")
 LISTS = ("rules", "callbacks")  # groups of which any number of files may be chosen
 _PACKAGE = Path(__file__).parents[1]

@@ -33,7 +33,8 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
         known, _ = catalogue.compose({group: choices[group] for group in GROUPS})
     presets_lists = {group: settings.pop(group, None) for group in LISTS}
     _drop_inapplicable(settings, known, catalogue, choices)
-    _choose_budget(settings["local"], overrides)
+    _choose_one(settings, overrides, "local", "epochs", "steps")
+    _choose_one(settings, overrides, "privacy", "epsilon", "noise_multiplier")
     values: dict[str, Any] = {}
     for group, preset in presets_lists.items():
         if names := lists.chosen(group, overrides.get(group, preset)):
@@ -115,12 +116,17 @@ def _drop_inapplicable(
             del values[key]
 
 
-def _choose_budget(local: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """The two budgets exclude each other, so the one that was set later stands."""
-    if overrides.get("local.epochs") is not None:
-        local["steps"] = None
-    elif overrides.get("local.steps", local["steps"]) is not None:
-        local["epochs"] = None
+def _choose_one(
+    settings: dict[str, Any], overrides: Mapping[str, Any], group: str, usual: str, other: str
+) -> None:
+    """Two keys exclude each other, so the one that was set later stands."""
+    section = settings[group]
+    if not {usual, other} <= section.keys():
+        return
+    if overrides.get(f"{group}.{usual}") is not None:
+        section[other] = None
+    elif overrides.get(f"{group}.{other}", section[other]) is not None:
+        section[usual] = None
 
 
 def _assign(settings: dict[str, Any], known: Mapping[str, Any], key: str, value: Any) -> None:
@@ -148,7 +154,7 @@ def _unknown(key: str, keys: list[str], settings: Mapping[str, Any]) -> str:
         part = key.split(".")[1]
         return f"{key} is unknown, since {part} is not among the {section}. Add it, as in {section}=[{part}]."
     if section in GROUPS + LISTS:
-        owner = f"{section}={settings[section].get('name')}"
+        owner = f"{section}={settings[section].get('name') or 'none'}"
         listed = f"{owner} takes: {', '.join(own)}." if own else f"{owner} takes no settings."
         close = nearest(key.partition(".")[2], own).replace("mean ", f"mean {section}.")
         return f"{key} is unknown.{close} {listed}"

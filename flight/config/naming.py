@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flight.config.catalogue import OPTIONAL
 from flight.runfolder.settings import digest
 
 _UNREMARKABLE = {"update": "replace", "aggregator": "fedavg", "sampler": "uniform", "byzantine": "none"}
@@ -12,10 +13,9 @@ _UNREMARKABLE = {"update": "replace", "aggregator": "fedavg", "sampler": "unifor
 
 def experiment_name(settings: Mapping[str, Any]) -> str:
     """From the choices alone, so that the same settings get the same name however they were reached."""
-    groups = ("model", *_UNREMARKABLE, "data", "partition")
-    chosen = [
-        settings[group]["name"] for group in groups if settings[group]["name"] != _UNREMARKABLE.get(group)
-    ]
+    groups = ("model", *_UNREMARKABLE, *OPTIONAL, "data", "partition")
+    names = {group: settings[group]["name"] for group in groups if group in settings}
+    chosen = [name for group, name in names.items() if name != _UNREMARKABLE.get(group)]
     return re.sub(r"[^\w.-]", "_", "-".join(chosen))
 
 

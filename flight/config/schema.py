@@ -121,6 +121,9 @@ _DECLARED: dict[str, dict[str, Any]] = {
         "top_k": int | list[int] | dict[str, int] | None,
     },
     "byzantine": {"clients": int | list[int], "classes": int | None, "scale": float | Literal["auto"]},
+    "personal": {"epochs": int | None, "head": str | None},
+    "conditions": {"step_seconds": float | list[float], "deadline": float | None},
+    "privacy": dict.fromkeys(("noise_multiplier", "epsilon"), float | None),
 }
 
 

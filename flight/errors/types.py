@@ -23,6 +23,8 @@ _SHOWN.maxstring = _SHOWN.maxother = 60
 # Messages call an argument by its key on the command line. The first start of a module's name that fits decides.
 _SECTIONS = {
     "aggregators": "aggregator",
+    "compression": "compression",
+    "conditions": "conditions",
     "core.local": "local",
     "data.augment": "augment",
     "data.partitions.dealing": "partition",
@@ -31,6 +33,7 @@ _SECTIONS = {
     "models.backbones": "backbone",
     "models.optimizer": "local",
     "models": "model",
+    "privacy": "privacy",
     "rules": "update",
     "samplers": "sampler",
     "tracking.wandb": "wandb",

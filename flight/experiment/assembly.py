@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from flight.config.naming import group_name
 from flight.core import Aggregator, Callback, ClientRule, Round, Run
@@ -73,13 +74,23 @@ def build_aggregator(settings: Settings, clients: Clients) -> Aggregator:
 def _rules(settings: Settings) -> list[ClientRule]:
     update = parts.instantiate(settings, "update")
     idle = type(update) is BYOLUpdate and update.only_replaces
-    return [*([] if idle else [update]), *parts.instantiate_all(settings, "rules")]
+    return [
+        *([] if idle else [update]),
+        *_chosen(settings, "personal"),
+        *parts.instantiate_all(settings, "rules"),
+    ]
+
+
+def _chosen(settings: Settings, *groups: str) -> list[Any]:
+    """The parts of those groups that are not `none`."""
+    return [
+        parts.instantiate(settings, group) for group in groups if settings.get(group, {}).keys() - {"name"}
+    ]
 
 
 def _callbacks(settings: Settings, clients: Clients) -> list[Callback]:
     callbacks: list[Callback] = [_DataRecord(clients)]
-    if settings["byzantine"].keys() != {"name"}:
-        callbacks.append(parts.instantiate(settings, "byzantine"))
+    callbacks += _chosen(settings, "conditions", "byzantine", "compression", "privacy")
     options = {key: value for key, value in settings["knn"].items() if key != "enabled"}
     if clients.knn is None:
         callbacks.append(KNNSettings(**options))

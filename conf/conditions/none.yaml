@@ -1,0 +1,1 @@
+name: null  # off, which a run's identity does not record
