@@ -8,7 +8,17 @@ from flight.analysis.runs import Runs
 from flight.errors import SetupError
 from flight.runfolder.record import Record, Row, is_whole, make_record
 
-EVALUATED = ("knn/", "test/", "val/", "features/", "projection/", "time/evaluation")
+EVALUATED = (
+    "knn/",
+    "test/",
+    "val/",
+    "site/",
+    "unseen/",
+    "global/",
+    "features/",
+    "projection/",
+    "time/evaluation",
+)
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 

@@ -11,6 +11,7 @@ SUMMARY = "summary.json"
 PARTITION = "partition.json"
 SEEN = "seen.json"
 EVALUATIONS = "evaluations.json"
+CONFUSION = "confusion.json"
 MODEL = "model.safetensors"
 CLIENT_MODELS = "clients"
 ENCODERS = "encoders"
@@ -32,6 +33,7 @@ PROTECTED = (
     PARTITION,
     SEEN,
     EVALUATIONS,
+    CONFUSION,
 )  # from an export
 
 

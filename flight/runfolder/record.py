@@ -15,6 +15,7 @@ SOURCE = "data.fingerprint"
 METHOD = "method.name"  # a preset is no setting, so its experiments have this only if it is to be shown
 # Entries of the summary.
 DIRECTIONS = "directions"  # by key, 1 or -1, for the metrics that declared whether more is better
+CLIENT_NAMES = "client_names"  # by id, if the clients have any
 TRAINED_ON = "trained_on"  # by prefix, how many scored examples were also trained on
 
 Row = dict[str, Any]
@@ -42,6 +43,7 @@ class Record:
     trained: bool = True  # false if rounds were played and all were idle
     directions: dict[str, int] = field(default_factory=dict)
     trained_on: dict[str, int] = field(default_factory=dict)
+    client_names: list[str] = field(default_factory=list)
 
     @property
     def seed(self) -> int:
@@ -108,6 +110,7 @@ def make_record(
         trained=trained if isinstance(trained, bool) else not played or idle < len(played),
         directions=_stopping_mode(config) | _whole_numbers(summary.get(DIRECTIONS)),
         trained_on=_whole_numbers(summary.get(TRAINED_ON)),
+        client_names=list(map(str, names)) if isinstance(names := summary.get(CLIENT_NAMES), list) else [],
     )
 
 
