@@ -17,6 +17,7 @@ from flight import __version__
 from flight.core import Run
 from flight.errors import SetupError
 from flight.files import PARTIAL, plain, write_atomic, write_json, writing
+from flight.metrics import headline
 from flight.runfolder import layout
 
 HEADLINES = ("val/top1", "test/top1", "knn/top1")
@@ -160,7 +161,9 @@ def summary_of(run: Run, error: str | None = None) -> dict[str, Any]:
 
 def _best(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     for metric in HEADLINES:
-        if scored := [row for row in rows if row.get(metric) is not None]:
+        if (scored := [row for row in rows if row.get(metric) is not None]) and headline(
+            [metric], scored[-1]
+        ):
             row = max(scored, key=lambda row: row[metric])
             return {"metric": metric, "value": row[metric], "round": row["round"]}
     return None
