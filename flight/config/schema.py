@@ -109,7 +109,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("sources", "tasks"), dict[str, Any] | None),
     },
     "partition": {"sizes": Literal["equal"] | list[int] | None},
-    "model": dict.fromkeys(("hidden", "out", "probe_tokens"), int | None),
+    "model": {**dict.fromkeys(("hidden", "out", "probe_tokens"), int | None), "class_weights": str | None},
     "backbone": {"widths": list[int] | None, "init": str | None},
     "update": {"scaler": float | None, "tau": float | None, "selective": bool | None},
     "aggregator": {

@@ -112,6 +112,11 @@ class ReceivesWeights(Protocol):
         """Called at the start of each visit, before the rules. `first` is true in the client's first."""
 
 
+class BringsRules(Protocol):
+    def client_rules(self) -> Sequence[Any]:
+        """The ClientRules that the module needs, which act before all others. Only client 0's module is asked."""
+
+
 class HasWidth(Protocol):
     """A backbone, whose features have the length `width`."""
 

@@ -10,6 +10,7 @@ from flight.client.choice import choose_loop, new_engine
 from flight.client.engine import Brief
 from flight.core import Callback, Plan, Run, signals
 from flight.core.codec import copy_to
+from flight.core.contracts import BringsRules, offers
 from flight.core.hardware import choose_precision, free_bytes
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
@@ -50,6 +51,8 @@ class Fitting:
         supplied = [list(callback.rules()) for callback in given.callbacks]
         self.rules = [*given.rules, *(rule for rules in supplied for rule in rules)]
         self.modules = planning.Modules(given.model, given.seed, self.rules)
+        if offers(model := self.modules(0), BringsRules):
+            self.rules[:0] = model.client_rules()
         self.provenance = Provenance(given, supplied, self.modules, self.device, self.precision, rounds)
 
     def complete(self) -> Result:

@@ -25,18 +25,26 @@ AS_RELEASED = {f"experiment=fedema_cifar{classes}": {"backbone.init": None} for 
 def test_a_stopped_run_continues_to_where_a_straight_one_ends(name, tmp_path):
     old, new = shutil.copytree(STOPPED / name, tmp_path / "old"), tmp_path / "new"
     train(name, new, half=True)
-    rounds_alike = not any(differences(*(stored(run, finished=False) for run in (old, new))))
+    rounds_alike = not any(differences(*(as_released(run, name, finished=False) for run in (old, new))))
     for folder in (old, straight := tmp_path / "straight"):
         train(name, folder)
     assert rows_of(old)[: HALF + 1] == rows_of(STOPPED / name)  # timings included, so they were not run again
     if rounds_alike:
-        assert_same(stored(old), stored(straight))
+        assert_same(as_released(old, name), as_released(straight, name))
     else:  # another processor or another torch wrote the fixture
         assert stored(old)["clients"].keys() == stored(straight)["clients"].keys()
         assert stored(old)["callbacks"].keys() == stored(straight)["callbacks"].keys()
         torch.testing.assert_close(
             *(steady(stored(run)["final"]) for run in (old, straight)), atol=5e-3, rtol=0.01
         )
+
+
+def as_released(folder, name, finished=True):
+    """Without the metrics that have been added since, in the rounds that the fixture holds."""
+    found = stored(folder, finished)
+    for number, row in enumerate(rows_of(STOPPED / name)):
+        found["rows"][number] = {key: value for key, value in found["rows"][number].items() if key in row}
+    return found
 
 
 def steady(files):

@@ -15,6 +15,7 @@ from flight.errors.types import typed
 from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
 from flight.experiment.evaluation.settings import Request, parse
 from flight.files import write_json
+from flight.metrics import PERCENTAGES
 from flight.runfolder import layout
 from flight.runfolder.reading import find_runs, read_evaluations, read_run
 from flight.runfolder.record import Record, is_unchecked
@@ -38,7 +39,8 @@ class Outcome:
     def __str__(self) -> str:
         details = self.entry.get("details", {})
         facts = [f"{details['labelled']} labels"] if "labelled" in details else []
-        if clients := sum(key.startswith("client/") for key in self.entry["metrics"]):
+        metrics = self.entry["metrics"]
+        if clients := sum(key.startswith("client/") and key.endswith("/top1") for key in metrics):
             facts.append(f"mean of {clients} clients")
         settings = self.entry["settings"]
         if (
@@ -51,7 +53,12 @@ class Outcome:
             )
         if self.skipped:
             facts.append("already there")
-        return f"eval/{self.name}/top1 = {self.top1:.2f} ({', '.join(facts)})"
+        others = (
+            f"  {name} {metrics[key]:.2f}"
+            for name in PERCENTAGES[1:]
+            if (key := f"eval/{self.name}/{name}") in metrics
+        )
+        return f"eval/{self.name}/top1 = {self.top1:.2f} ({', '.join(facts)}){''.join(others)}"
 
 
 @typed
