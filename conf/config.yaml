@@ -21,6 +21,7 @@ defaults:
 
 clients: null  # null is 5, or under partition=natural one for each site
 clients_per_round: null  # a count, or a fraction such as 0.1; null is all
+labelled: null  # the fraction of each client's labels that a classifier trains on, such as 0.1; null is all
 rounds: 100
 seed: 0
 non_finite: auto  # stop or exclude; auto excludes only under simulated faults

@@ -17,7 +17,7 @@ RECIPE = ("augment.", "backbone.", "knn.", "local.", "model.")
 DRIVERS = ("data.name", "model.name", "backbone.name")
 NEVER_IMPLIED = ("local.epochs", "local.steps", *DRIVERS)
 # Every choice in their group has these, so a choice's name says nothing about them.
-COMMON = ("data.limit", "data.test_limit", "partition.holdout", "partition.set_aside")
+COMMON = ("data.limit", "data.test_limit", "partition.holdout", "partition.set_aside", "partition.unseen")
 MIRRORS = {"clients_per_round": "clients", "local.schedule_rounds": "rounds"}
 UNSET = "unset"
 

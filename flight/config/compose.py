@@ -178,7 +178,21 @@ def _completed(settings: dict[str, Any]) -> dict[str, Any]:
         settings["clients"] = DEFAULT_CLIENTS
     if settings["early_stopping"]["patience"] is not None:  # then the evaluations' spacing decides the result
         settings["early_stopping"]["every"] = settings["evaluate_every"]
+    if "unseen" in settings["partition"]:
+        settings["partition"]["unseen"] = _unseen(settings["partition"]["unseen"])
     for key, value in settings["data"].items():
         if key.endswith("root") and isinstance(value, str) and value:
             settings["data"][key] = os.path.abspath(Path(value).expanduser())
+    images, table = (settings["data"].get(key) for key in ("images", "root"))
+    if (
+        images and table and not os.path.isdir(Path(table).parent / images)
+    ):  # beside the table, else from here
+        settings["data"]["images"] = os.path.abspath(Path(images).expanduser())
     return settings
+
+
+def _unseen(value: Any) -> Any:
+    """A count, or names in one order and one form."""
+    if isinstance(value, str | list):
+        value = sorted(set(map(str, [value] if isinstance(value, str) else value)))
+    return value or None

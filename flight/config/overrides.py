@@ -15,7 +15,7 @@ from flight.errors import SetupError
 MOST_CELLS = 100_000
 # Paths and names are taken as typed: spaces, commas, brackets and ${...} mean nothing in them.
 LITERAL = re.compile(
-    r"output|init|backbone\.weights|.*[._]root|data\.(cache|\w+_column)|wandb\.(project|entity|group|name)"
+    r"output|init|backbone\.weights|.*[._]root|data\.(cache|images|\w+_column)|wandb\.(project|entity|group|name)"
 )
 
 

@@ -78,6 +78,7 @@ class _Wandb(_Section):
 class _Settings(_Section):
     clients: Count | None
     clients_per_round: Count | Annotated[float, Field(gt=0, le=1)] | None
+    labelled: Annotated[float, Field(gt=0, le=1)] | None
     rounds: Whole
     seed: Whole
     non_finite: Literal["auto", "stop", "exclude"]
@@ -102,13 +103,13 @@ class _Settings(_Section):
 # A built-in choice's setting has the type of its default, except for these.
 _DECLARED: dict[str, dict[str, Any]] = {
     "data": {
-        **dict.fromkeys(("root", "labelled_root", "cache", "encoding"), str | None),
+        **dict.fromkeys(("root", "labelled_root", "images", "cache", "encoding", "group_column"), str | None),
         **dict.fromkeys(("path_column", "label_column", "client_column", "split_column"), str | None),
         **dict.fromkeys(("limit", "test_limit", "size", "channels", "assign_tokens"), int | None),
         **dict.fromkeys(("pixel_min", "pixel_max"), float | None),
         **dict.fromkeys(("sources", "tasks"), dict[str, Any] | None),
     },
-    "partition": {"sizes": Literal["equal"] | list[int] | None},
+    "partition": {"sizes": Literal["equal"] | list[int] | None, "unseen": int | str | list[str | int] | None},
     "model": {**dict.fromkeys(("hidden", "out", "probe_tokens"), int | None), "class_weights": str | None},
     "backbone": {"widths": list[int] | None, "init": str | None},
     "update": {"scaler": float | None, "tau": float | None, "selective": bool | None},
@@ -201,7 +202,7 @@ def _check_built_in(key: str, value: Any, kind: Any) -> None:
     check_type(key, value, kind)
     for item in value if isinstance(value, list) else [value]:
         _check_size(key, item)
-    if isinstance(value, str) and key.endswith(("root", "cache")):
+    if isinstance(value, str) and key.endswith(("root", "images", "cache")):
         check_path(key, value)
 
 

@@ -16,6 +16,7 @@ from flight.experiment import parts
 from flight.experiment.clients import Clients
 from flight.experiment.entries import checked_entries
 from flight.experiment.parts import Settings
+from flight.runfolder.settings import flatten
 from flight.text import (
     AnswerSet,
     Bert,
@@ -103,8 +104,9 @@ def _check_unused(settings: Settings) -> None:
             raise SetupError(
                 f"{group}={settings[group]['name']} is for images. With data=text, leave it out."
             )
-    if settings["partition"]["set_aside"]:
-        raise SetupError("partition.set_aside is for images. With data=text, leave it out.")
+    for key in ("partition.set_aside", "partition.unseen", "labelled"):
+        if flatten(settings).get(key):
+            raise SetupError(f"{key} is for images. With data=text, leave it out.")
     check_fraction("partition.holdout", settings["partition"]["holdout"])
 
 

@@ -10,7 +10,7 @@ from flight.config.catalogue import GROUPS, LISTS
 from flight.config.lists import parts_of
 from flight.core import LocalTraining
 from flight.core.contracts import traits
-from flight.data import Augment, ImageData, ImageSet, Partition, load_images, partition
+from flight.data import Augment, ImageData, ImageSet, load_images
 from flight.errors import SetupError
 from flight.errors.limits import within_memory
 from flight.errors.types import check_settings
@@ -87,13 +87,6 @@ def _call(section: Settings, path: str, label: str, offered: Mapping[str, Any]) 
 
 def build_data(settings: Settings) -> ImageData:
     return load_images(settings["data"]["name"], seed=settings["seed"], **arguments(settings["data"]))
-
-
-def build_partition(settings: Settings, data: ImageData) -> Partition:
-    section = settings["partition"]
-    return partition(
-        data, section["name"], clients=settings["clients"], seed=settings["seed"], **arguments(section)
-    )
 
 
 def build_backbone(settings: Settings, images: ImageSet) -> Any:

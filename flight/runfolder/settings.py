@@ -65,7 +65,7 @@ def _unplaced(key: str, flat: Mapping[str, Any]) -> Any:
     """
     if key in WEIGHTS_PLACES and WEIGHTS_HASH in flat and isinstance(flat[key], str):
         return PurePath(flat[key]).name
-    if not (key.startswith("data.") and key.endswith("root") and isinstance(flat[key], str)):
+    if not (key.startswith("data.") and key.endswith(("root", ".images")) and isinstance(flat[key], str)):
         return flat[key]
     return None if flat.get(f"{key.removesuffix('root')}name") in _PUBLISHED else PurePath(flat[key]).name
 
