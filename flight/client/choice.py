@@ -22,7 +22,9 @@ from flight.core.weights import named_tensors
 from flight.errors import SetupError
 from flight.models.base import ImageModel
 
-_VISIT_HOOKS = ("prepare", "on_receive", "on_batch", "adjust_gradients", "on_send")
+_VISIT_HOOKS = (
+    "prepare on_receive run_training on_batch extra_loss adjust_gradients on_send personalize adapt".split()
+)
 _OWN_LAYERS = ("torch.nn.", "torchvision.", "flight.")
 
 
@@ -32,6 +34,7 @@ def choose_loop(plan: Plan, device: torch.device) -> Plan:
     "auto" leaves the graph loop out, since its capture has not been tested on a GPU.
     """
     local = plan.local
+    _check_extra_losses(plan)
     if local.loop == "lean" and not local.stack:
         check_lean(plan.model, plan.precision)
     elif local.loop == "graph":
@@ -56,6 +59,18 @@ def new_engine(brief: Brief, device: torch.device) -> Engine:
     return (SideBySide if brief.local.loop == "graph" else OneByOne)(brief, device)
 
 
+def _check_extra_losses(plan: Plan) -> None:
+    for rule in (rule for rule in plan.rules if overrides(rule, ClientRule, "extra_loss")):
+        name, model = type(rule).__name__, type(plan.model).__name__
+        if not plan.model.automatic_optimization:
+            raise SetupError(
+                f"{name} adds to the loss, but {model} optimises manually and so runs its backward pass itself. "
+                f"Add the term in {model}.training_step, or leave the rule out."
+            )
+        if plan.local.compile and rule.watches(plan.model):
+            raise SetupError(f"{name} reads the step's features, which compiling hides. Unset local.compile.")
+
+
 def _check_lean_unasked(plan: Plan) -> None:
     for model in _models(plan):
         _check_declared(model, plan, "lean")
@@ -70,6 +85,10 @@ def _check_graph(plan: Plan, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise SetupError(
             f"local.loop=graph needs CUDA, and the device is {device.type}. Use local.loop=lean."
+        )
+    for rule in (rule for rule in plan.rules if overrides(rule, ClientRule, "run_training")):
+        raise SetupError(
+            f"{type(rule).__name__} trains in phases, which local.loop=graph does not replay. Use local.loop=auto."
         )
     for model in _models(plan):
         _check_declared(model, plan, "graph")

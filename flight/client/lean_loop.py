@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def stand_in_for(training: Training) -> StandIn:
         training=True,
         max_epochs=training.epochs or -1,
         max_steps=training.local.steps or -1,
-        estimated_stepping_batches=training.total_steps,
+        estimated_stepping_batches=training.planned_steps,
         num_training_batches=len(training),
         accumulate_grad_batches=training.local.accumulate,
     )
@@ -66,11 +66,14 @@ def autocast_for(precision: str, device: torch.device) -> AbstractContextManager
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if mixed else nullcontext()
 
 
-def training_step(model: Any, batch: Any, index: Any) -> tuple[Tensor | None, dict[str, Any]]:
+def training_step(training: Training, batch: Any, index: Any) -> tuple[Tensor | None, dict[str, Any]]:
     """The loss, and whatever else the module returned."""
-    returned = (
-        model.training_step(batch, index) if _takes_index(model.__class__) else model.training_step(batch)
-    )
+    model: Any = training.model
+    given = (batch, index) if _takes_index(model.__class__) else (batch,)
+    if training.loss_rules:
+        returned = training.with_extra_loss(partial(model.training_step, *given), batch)
+    else:
+        returned = model.training_step(*given)
     outputs = {} if returned is None or isinstance(returned, Tensor) else dict(returned)
     return outputs.pop("loss") if outputs else returned, outputs
 
@@ -124,7 +127,7 @@ class LeanLoop:
         if model.on_train_batch_start(batch, index) == -1:
             refuse_lean(model, "on_train_batch_start to end an epoch")
         with self._autocast:
-            loss, outputs = training_step(model, batch, index)
+            loss, outputs = training_step(self.training, batch, index)
         if index % accumulate == 0:
             model.on_before_zero_grad(optimizer)
             for group in optimizer.param_groups:  # `zero_grad` spends most of its time on the profiler

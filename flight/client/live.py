@@ -36,6 +36,7 @@ class LiveModel:
         self.snapshot = Snapshot(model, self.tensors.values())
         self._registers = [r for m in model.modules() for r in (m._parameters, m._buffers, m._modules)]
         self._as_built = self._registered()
+        self._modes = [(layer, layer.training) for layer in model.modules()]
         self._unsent: dict[Layout, list[str]] = {}
 
     def load(self, weights: Weights, private: Mapping[str, Tensor], extra: Mapping[str, Any]) -> None:
@@ -58,6 +59,11 @@ class LiveModel:
                 self.tensors[name].copy_(private.get(name, self.fresh[name]))
         for path, state in extra.items():
             self.with_extra[path].set_extra_state(state)
+
+    def set_modes(self) -> None:
+        """Put each layer in the mode in which it trains."""
+        for layer, mode in self._modes:
+            layer.training = mode
 
     def read(self, sent: Weights) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """Copies of the delta, the shared buffers, and the other tensors that are not fresh."""

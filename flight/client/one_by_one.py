@@ -10,14 +10,13 @@ import torch
 
 from flight.client import visiting
 from flight.client.engine import Brief, blamed
-from flight.client.lean_loop import train_lean
 from flight.client.live import LiveModel
+from flight.client.phases import Phases
 from flight.client.stand_in import StandIn
-from flight.client.trainer_loop import train_with_trainer
-from flight.client.training import Training
 from flight.core import Update, Visit, signals
 from flight.core.codec import copy_to
-from flight.core.messages import Job
+from flight.core.messages import MODEL, Job
+from flight.core.visit import EXTRA, PRIVATE
 
 LIVE_MODELS = 8  # modules kept built when clients differ
 
@@ -44,7 +43,7 @@ class OneByOne:
         with blamed(job):
             self.check()
             live, visit = self._live(job.client or 0), visiting.new_visit(job, self.brief, self.device)
-            return self._train(live, visit) if job.rule is None else self._answer(live, visit, job.rule)
+            return self._train(live, visit) if job.rule is None else self._answer(live, visit, job)
 
     def _live(self, client: int) -> LiveModel:
         brief = self.brief
@@ -57,14 +56,16 @@ class OneByOne:
 
     def _train(self, live: LiveModel, visit: Visit) -> Update:
         visiting.receive(live, visit, self.brief)
-        training = Training(live.model, visit, self.brief.rules, self.check)
-        with torch.enable_grad():
-            (train_lean if visit.local.loop == "lean" else train_with_trainer)(training, self.brief.precision)
-        return visiting.send(live, training, self.brief)
+        return visiting.send(live, Phases(live, self.brief, self.check).run(visit), self.brief)
 
-    def _answer(self, live: LiveModel, visit: Visit, rule: int) -> Any:
+    def _answer(self, live: LiveModel, visit: Visit, job: Job) -> Any:
         visiting.load(live, visit)
         StandIn(live.model, training=False)
         live.model.eval()
+        visit.phases = Phases(live, self.brief, self.check).further
         with torch.no_grad():
-            return copy_to(self.brief.rules[rule].on_query(live.model, visit), self.device)
+            for rule in self.brief.rules if job.scored else ():
+                rule.personalize(live.model, visit)
+            if job.rule == MODEL:
+                return copy_to({PRIVATE: live.tensors, EXTRA: live.extra_state()}, self.device)
+            return copy_to(self.brief.rules[job.rule or 0].on_query(live.model, visit), self.device)

@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -38,7 +38,7 @@ def train_with_trainer(training: Training, precision: Any) -> None:
             type(model).log(model, name, value, *args, **options)
 
     vars(model)["log"] = log
-    with _quiet():
+    with _quiet(), _with_extra_loss(training):
         # A Trainer keeps its counters, so each visit needs a new one.
         trainer = Trainer(
             accelerator=training.visit.device.type,
@@ -84,13 +84,34 @@ class _Hooks(Callback):
         self.training.before_step(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        self.training.after_batch(outputs)
+        training = self.training
+        training.after_batch(outputs)
+        if training.steps >= training.total_steps < training.planned_steps:
+            trainer.should_stop = True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.training.visit.recorder.end_epoch()  # here, so that the module's own epoch end has had its turn
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.training.visit.recorder.end_epoch()
+
+
+@contextmanager
+def _with_extra_loss(training: Training) -> Iterator[None]:
+    own = vars(training.model)
+    step, before = training.model.training_step, own.get("training_step")
+
+    @wraps(step)  # the Trainer reads its signature
+    def training_step(batch: Any, *index: int) -> Any:
+        return training.with_extra_loss(partial(step, batch, *index), batch)
+
+    if training.loss_rules:
+        own["training_step"] = training_step
+    try:
+        yield
+    finally:
+        own.pop("training_step", None)
+        own.update({"training_step": before} if before else {})
 
 
 class _StayOnDevice(SingleDeviceStrategy):

@@ -1,7 +1,6 @@
 """What the loops have in common: batches, the learning rate, client rules and kept optimiser state."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,11 +10,12 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
+from flight.client.watching import watched
 from flight.core import ClientRule, Visit, seeding
 from flight.core.batches import batches_of
 from flight.core.rule import overrides
 from flight.core.visit import OPTIMIZER
-from flight.errors import SetupError
+from flight.errors import SetupError, check_count
 
 LOSS_SCALE = "loss_scale"
 RETURNED = "returned loss"
@@ -25,21 +25,27 @@ class Training:
     """One visit's training. Iterating over it gives one epoch's batches, shuffled anew each time."""
 
     def __init__(
-        self, model: LightningModule, visit: Visit, rules: Sequence[ClientRule], check: Callable[[], None]
+        self,
+        model: LightningModule,
+        visit: Visit,
+        rules: Sequence[ClientRule],
+        check: Callable[[], None],
+        phase: str = "",
     ) -> None:
         self.model, self.visit, self.local = model, visit, visit.local
         self.steps = self.examples = 0
-        self._check = check
+        self._check, self._phase = check, phase
         self._batch_rules = [rule for rule in rules if overrides(rule, ClientRule, "on_batch")]
+        self.loss_rules = [rule for rule in rules if overrides(rule, ClientRule, "extra_loss")]
         self.gradient_rules = [rule for rule in rules if overrides(rule, ClientRule, "adjust_gradients")]
-        self._shuffler = visit.rng("shuffle")
-        self._size = len(visit.data)
-        full, rest = divmod(self._size, self.local.batch_size)
-        self._batches = full + (not full or (rest > 1 and not self.local.drop_last))
+        self._shuffler = visit.rng(f"shuffle{phase}")
+        self._size, self._batches = len(visit.data), self.local.batches_in(visit.data)
         self.epochs = None if self.local.steps else self.local.epochs or 1
-        self.total_steps = self.local.steps or (self.epochs or 1) * math.ceil(
-            len(self) / self.local.accumulate
-        )
+        self.total_steps = self.planned_steps = self.local.planned_steps(visit.data)
+        if visit.limit is not None:
+            check_count("visit.limit", visit.limit)
+            self.total_steps = min(self.total_steps, visit.limit)
+        self._counted = False  # whether the present batch has had its step
 
     def __len__(self) -> int:
         return self._batches
@@ -85,22 +91,48 @@ class Training:
                 scheduler.load_state_dict(state)
         if scaler is not None and LOSS_SCALE in visit.state:  # or each visit would skip its first steps
             scaler.load_state_dict(visit.state[LOSS_SCALE])
+        self._scale = None if scaler is None else scaler.get_scale()
         self._set_rate()
         seeding.seed_globals(
-            seeding.derive(visit.seed, "train", visit.round, visit.client or 0), visit.device
+            seeding.derive(visit.seed, f"train{self._phase}", visit.round, visit.client or 0), visit.device
         )
 
+    def with_extra_loss(self, step: Callable[[], Any], batch: Any) -> Any:
+        """What `step`, the module's `training_step`, returns, with the rules' terms in its loss."""
+        model, visit = self.model, self.visit
+        with watched(layer for rule in self.loss_rules for layer in rule.watches(model)) as calls:
+            returned = step()
+        loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+        if loss is None:
+            return returned
+        self.note_loss(loss.detach() / self.local.accumulate)
+        visit.calls = calls
+        for rule in self.loss_rules:
+            if (term := rule.extra_loss(model, batch, visit)) is not None:
+                loss = loss + term
+        visit.calls = {}
+        return {**returned, "loss": loss} if isinstance(returned, Mapping) else loss
+
     def before_step(self, optimizer: Optimizer) -> None:
-        self.count_step(optimizer)
+        """However many optimisers step on one batch, and however often, that is one step."""
+        if self._counted:
+            self._note_optimizer(optimizer)
+        else:
+            self.count_step(optimizer)
+        self._counted = True
         self.adjust_gradients(optimizer)
 
     def count_step(self, optimizer: Optimizer) -> None:
         """The part of a step that does not touch the device."""
         if self.local.schedule == "linear":
             self._set_rate()
+        self._note_optimizer(optimizer)
+        self.visit.rates.append(float(optimizer.param_groups[0]["lr"]))
+        self.steps += 1
+
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
         self.visit.log("train/lr", optimizer.param_groups[0]["lr"])
         self.visit.optimizers[id(optimizer)] = optimizer
-        self.steps += 1
 
     def adjust_gradients(self, optimizer: Optimizer) -> None:
         if self.gradient_rules:
@@ -112,9 +144,18 @@ class Training:
 
     def after_batch(self, outputs: Any) -> None:
         """Take what Lightning passes to `on_train_batch_end`, whose loss is divided by `accumulate`."""
+        if not self.loss_rules and isinstance(outputs, dict) and outputs.get("loss") is not None:
+            self.note_loss(outputs["loss"])
+        if self._scaler is not None and self._counted:
+            before, self._scale = self._scale, self._scaler.get_scale()
+            if self._scale < before:  # the gradients overflowed, so the step was skipped
+                self.visit.rates.pop()
+        self._counted = False
+
+    def note_loss(self, loss: Tensor) -> None:
         recorder = self.visit.recorder
-        if not recorder.has("train/loss") and isinstance(outputs, dict) and outputs.get("loss") is not None:
-            recorder.add(RETURNED, outputs["loss"], recorder.batch_size)
+        if not recorder.has("train/loss"):
+            recorder.add(RETURNED, loss, recorder.batch_size)
 
     def finish(self) -> None:
         if not self.steps:
@@ -144,7 +185,7 @@ class Training:
 
     def rate_factor(self) -> float:
         """The schedule's value for the coming step."""
-        return self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.total_steps, 1))
+        return self.local.lr_factor(*self.visit.schedule, within=min(self.steps / self.planned_steps, 1))
 
     def _set_rate(self) -> None:
         if self.local.schedule != "constant":

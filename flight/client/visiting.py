@@ -64,7 +64,7 @@ def send(live: LiveModel, training: Training, brief: Brief) -> Update:
     visit.state.pop(PRIVATE, None)
     if extra := live.extra_state():
         visit.state[EXTRA] = extra
-    finite = all_finite(tensors_in(visit.state)) and stayed_finite(private, live.fresh)
+    finite = all_finite(tensors_in([visit.state, visit.replies])) and stayed_finite(private, live.fresh)
     state = copy_to(visit.state)
     if private or live.greets:
         state[PRIVATE] = private
@@ -78,6 +78,9 @@ def send(live: LiveModel, training: Training, brief: Brief) -> Update:
         training.metrics(),
         state,
         finite_state=finite,
+        replies=copy_to(visit.replies) if visit.replies else {},
+        steps=len(visit.rates),
+        round=visit.round,
     )
 
 

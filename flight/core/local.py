@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from flight.core.contracts import LOOPS
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
@@ -100,6 +101,15 @@ class LocalTraining:
     def schedule_ends(self) -> bool:
         """Whether the learning rate reaches zero after `schedule_rounds`."""
         return self.schedule in ("cosine", "linear")
+
+    def batches_in(self, data: Any) -> int:
+        """The batches in one epoch over a client's data."""
+        full, rest = divmod(len(data), self.batch_size)
+        return full + (not full or (rest > 1 and not self.drop_last))
+
+    def planned_steps(self, data: Any) -> int:
+        """The optimiser steps in one visit to a client with these data."""
+        return self.steps or (self.epochs or 1) * math.ceil(self.batches_in(data) / self.accumulate)
 
     def lr_factor(self, done: int, length: int, within: float = 0.0) -> float:
         """The schedule's value after `done` of `length` rounds and the share `within` of a visit's steps."""

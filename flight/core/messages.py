@@ -7,10 +7,15 @@ from torch import Tensor
 
 from flight.core.weights import Weights
 
+MODEL = -1  # as a job's rule, it asks for the module's own tensors and extra state
+
 
 @dataclass
 class Job:
-    """All that a worker needs for one visit, or for one query if `rule` names the rule that answers."""
+    """All that a worker needs for one visit, or for one query if `rule` names the rule that answers.
+
+    A query that is `scored` finds the model as the rules' `personalize` leaves it.
+    """
 
     round: int
     client: int | None
@@ -18,6 +23,7 @@ class Job:
     state: dict[str, Any]
     messages: dict[str, Any]
     rule: int | None = None
+    scored: bool = False
 
     def __str__(self) -> str:
         if self.client is None:
@@ -39,8 +45,12 @@ class Update:
         state: The client's new state, on any device. It is stored only if the update is accepted.
         weight: The aggregation weight that the sampler gave this client.
         faulty: Set by simulated faults, for logging. A robust rule must not decide by it.
-        finite_state: Whether the tensors in `state` are free of new NaNs and infinities.
+        finite_state: Whether the tensors in `state` and `replies` are free of new NaNs and infinities.
         norm: The length of `delta`, if the engine has measured it and found the whole update finite.
+        replies: What rules sent with `Visit.reply`, by key. It counts as traffic and is not stored.
+        steps: The optimiser steps taken.
+        round: The round in which it was trained.
+        nbytes: What sending `delta` costs. None is its dense size.
     """
 
     client: int
@@ -54,3 +64,7 @@ class Update:
     faulty: bool = False
     finite_state: bool = True
     norm: float | None = field(default=None, kw_only=True)
+    replies: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    steps: int = field(default=0, kw_only=True)
+    round: int = field(default=0, kw_only=True)
+    nbytes: int | None = field(default=None, kw_only=True)

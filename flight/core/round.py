@@ -43,7 +43,7 @@ class Round:
 
     def __init__(self, run: Run, number: int) -> None:
         self.run = run
-        self.number = number
+        self.number = run.latest = number
         self.cohort: dict[int, float] = {}
         self.row: dict[str, Any] = {"round": number}
         self.evaluating = self.evaluated = False
@@ -92,13 +92,16 @@ class Round:
         """Have `visit.messages[key]` hold plain data or tensors in the client's visit of this round."""
         self._messages[client][key] = message
 
-    def query(self, rule: Answers, clients: Iterable[int], message: Any = None) -> Iterator[tuple[int, Any]]:
+    def query(
+        self, rule: Answers, clients: Iterable[int], message: Any = None, personalize: bool = True
+    ) -> Iterator[tuple[int, Any]]:
         """(client, answer) from `rule.on_query` on each client's evaluated model, without training it.
 
         The rule is one that a callback supplies in `rules`. It finds `message` in `visit.messages["query"]`.
+        During evaluation the rules first `personalize` the model, unless that is turned off here.
         """
-        asked = list(clients)
-        return zip(asked, self._ask(rule, [(client, message) for client in asked]), strict=True)
+        asked, scored = list(clients), personalize and self.evaluating
+        return zip(asked, self._ask(rule, [(client, message) for client in asked], scored), strict=True)
 
     def share_out(self, rule: Answers, messages: Sequence[Any]) -> Iterator[Any]:
         """The answers of `rule.on_query` on the global model to each message, computed by any worker."""
@@ -119,10 +122,10 @@ class Round:
         costs = [1 if run.plan.local.steps else run.plan.sizes[client] for client in clients]
         for update in run.pool.map(job, costs, together=run.plan.local.stack):
             update.weight = self.cohort[update.client]
-            self.bytes_up += update.delta.nbytes + count_bytes(update.buffers)
+            self.bytes_up += update.delta.nbytes + count_bytes([update.buffers, update.replies])
             yield update
 
-    def _ask(self, rule: Answers, tasks: list[tuple[int | None, Any]]) -> Iterator[Any]:
+    def _ask(self, rule: Answers, tasks: list[tuple[int | None, Any]], scored: bool = False) -> Iterator[Any]:
         run = self.run
         position = next((i for i, known in enumerate(run.plan.rules) if known is rule), None)
         if position is None:
@@ -135,7 +138,7 @@ class Round:
             if not self.evaluating:
                 self.bytes_down += weights.nbytes + count_bytes(message)
             state = {} if client is None else run.store.held(client) or {}
-            return Job(self.number, client, weights, state, {"query": message}, position)
+            return Job(self.number, client, weights, state, {"query": message}, position, scored)
 
         for answer in run.pool.map(job, [1] * len(tasks)):
             if not self.evaluating:

@@ -1,10 +1,13 @@
 """The client's half of a method."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning import LightningModule
+from torch import Tensor, nn
 
 from flight.core.describe import Described
+from flight.core.local import LocalTraining
 from flight.core.round import Round
 from flight.core.run import Plan
 from flight.core.visit import Visit
@@ -24,6 +27,10 @@ class ClientRule(Described):
     #: True if `adjust_gradients` also treats each element on its own, so that it can serve a stack of clients.
     elementwise = False
 
+    @property
+    def personalizes(self) -> bool:
+        return overrides(self, ClientRule, "personalize")
+
     def prepare(self, model: LightningModule) -> None:
         """Check or configure flight's copy of a module, before anything is read from it."""
 
@@ -34,12 +41,28 @@ class ClientRule(Described):
         """Roughly what this rule keeps per client, for the check of disk space."""
         return 0
 
+    def extra_steps(self, data: Any, local: LocalTraining) -> int:
+        """The optimiser steps that `run_training` adds to a visit on these data, for a simulated clock."""
+        return 0
+
     def on_receive(self, model: LightningModule, visit: Visit) -> None:
         """The model holds the weights sent and the client's own tensors; training has not begun."""
+
+    def run_training(self, model: LightningModule, visit: Visit, train: Callable[[], None]) -> None:
+        """Call `train` for the visit's own training. Phases before or after it come from `visit.train`."""
+        train()
+
+    def watches(self, model: LightningModule) -> Sequence[nn.Module]:
+        """The layers whose calls in each training step `extra_loss` finds in `visit.calls`."""
+        return ()
 
     def on_batch(self, batch: Any, visit: Visit) -> Any:
         """Return the batch to train on. Do not change the given one in place."""
         return batch
+
+    def extra_loss(self, model: LightningModule, batch: Any, visit: Visit) -> Tensor | None:
+        """A term that joins the step's loss before the backward pass. It stays out of `train/loss`."""
+        return None
 
     def adjust_gradients(self, model: LightningModule, visit: Visit) -> None:
         """Once per optimiser step, after unscaling and before clipping, with autograd off."""
@@ -53,6 +76,13 @@ class ClientRule(Described):
         Changes to `state` are kept, and the numbers returned are logged for the client.
         """
         return None
+
+    def personalize(self, model: LightningModule, visit: Visit) -> None:
+        """Change a client's model before it is scored or handed out. Training never sees the change."""
+
+    def adapt(self, model: LightningModule, visit: Visit) -> None:
+        """The same for a client that never trains: it has the global weights, `visit.data` and no state."""
+        self.personalize(model, visit)
 
     def on_query(self, model: LightningModule, visit: Visit) -> Any:
         """Answer `Round.query`, in evaluation mode and with autograd off. No change is kept."""

@@ -11,7 +11,7 @@ from lightning import LightningModule
 from torch import Tensor
 
 from flight.core.local import LocalTraining
-from flight.core.messages import Job
+from flight.core.messages import MODEL, Job
 from flight.core.sharing import auxiliary_names
 from flight.core.store import ClientStore
 from flight.core.visit import EXTRA, PRIVATE
@@ -71,15 +71,25 @@ class Plan:
         return len(self.sizes)
 
     @property
-    def personal(self) -> bool:
-        """True if clients predict with models of their own, so that there is no global one to score."""
+    def has_global(self) -> bool:
+        """True if the server holds a whole model: no tensor that shapes a prediction stays with the clients."""
         kept = named_tensors(self.model).keys() - self.initial.keys() - auxiliary_names(self.model)
-        return self.aggregator.per_client or bool(kept - self.frozen)
+        return not (self.aggregator.per_client or kept - self.frozen)
+
+    @property
+    def personalized(self) -> bool:
+        """True if a rule changes each client's model before it is scored."""
+        return any(rule.personalizes for rule in self.rules)
+
+    @property
+    def personal(self) -> bool:
+        """True if clients predict with models of their own."""
+        return self.personalized or not self.has_global
 
     @property
     def scored_clients(self) -> Sequence[int | None]:
-        """Whose models are scored and saved: every client's, or under None the global one."""
-        return range(self.clients) if self.personal else [None]
+        """Whose models are scored and saved: every client's, and under None the global one."""
+        return [*(range(self.clients) if self.personal else ()), *([None] if self.has_global else ())]
 
 
 class Pool(Protocol):
@@ -107,6 +117,7 @@ class Run:
         summary: Entries that callbacks add to summary.json.
         status: "running", "finished", "interrupted" or "failed".
         idle_rounds: The numbers of the rounds that changed no weight.
+        latest: The number of the round that this process began last, if any.
     """
 
     plan: Plan
@@ -121,6 +132,7 @@ class Run:
     status: str = "running"
     stop_reason: str | None = None
     idle_rounds: list[int] = field(default_factory=list)
+    latest: int | None = None
 
     @property
     def done(self) -> bool:
@@ -145,6 +157,11 @@ class Run:
     def evaluated_state(self, client: int | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """That model's tensors by name, which are read-only, and a copy of its extra state by layer."""
         own = {} if client is None else self.store.get(client) or {}
+        if client is not None and self.plan.personalized:
+            number = len(self.rows) - 1 if self.latest is None else self.latest
+            job = Job(number, client, self.evaluated_weights(client), own, {}, MODEL, scored=True)
+            (state,) = self.pool.map(lambda _: job, [1])
+            return state[PRIVATE], state[EXTRA]
         return {**own.get(PRIVATE, {}), **self.evaluated_weights(client)}, deepcopy(own.get(EXTRA, {}))
 
     def evaluated_model(self, client: int | None = None) -> LightningModule:

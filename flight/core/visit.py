@@ -1,8 +1,8 @@
 """What a client rule sees of one client's turn."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,20 @@ from flight.core import seeding
 from flight.core.local import LocalTraining
 from flight.core.recorder import Recorder
 from flight.core.weights import Weights
+from flight.errors import SetupError
 
 # Entries of a client's state that flight itself keeps.
 PRIVATE = "private"  # tensors that were not sent, by name
 OPTIMIZER = "optimizer"
 EXTRA = "extra"  # what submodules give in `get_extra_state`, by path
+
+
+class Call(NamedTuple):
+    """What a layer was given, and what it returned."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
 
 
 @dataclass
@@ -34,6 +43,9 @@ class Visit:
         local: The budget. A rule may replace it in `on_receive`.
         schedule: (rounds done, length) of the learning-rate schedule. A rule may replace it in `on_receive`.
         scratch: For a rule's working values; gone after the visit.
+        limit: Set in `on_receive`, it ends the training after so many of its planned steps.
+        rates: The learning rate of each step so far, without those that a loss scaler skipped.
+        calls: In `extra_loss`, this step's calls of each layer that a rule `watches`.
     """
 
     client: int | None
@@ -53,10 +65,34 @@ class Visit:
     varying: list[Hashable] = field(default_factory=list)
     optimizers: dict[int, torch.optim.Optimizer] = field(default_factory=dict)  # those that stepped, by id
     _trained: dict[int, list[tuple[str, nn.Parameter]]] = field(default_factory=dict)
+    limit: int | None = None
+    rates: list[float] = field(default_factory=list)
+    calls: dict[nn.Module, list[Call]] = field(default_factory=dict)
+    replies: dict[str, Any] = field(default_factory=dict)
+    phases: Callable[..., dict[str, float]] | None = None  # the engine's means to `train`
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a number under exactly this name. Several values in a visit are averaged."""
         self.recorder.add(name, value)
+
+    def reply(self, key: str, value: Any) -> None:
+        """Have `update.replies[key]` hold plain data or tensors. They count as traffic, and are not stored."""
+        self.replies[key] = value
+
+    def train(
+        self, purpose: str, epochs: int | None = None, rules: Sequence[Any] = (), scheduled: bool = True
+    ) -> dict[str, float]:
+        """Train the module on `data` in a further phase with a fresh optimiser, and return what it logged.
+
+        Args:
+            purpose: Gives the phase random numbers of its own.
+            epochs: By default the visit's budget.
+            rules: The only ones that act in the phase, through `on_batch`, `extra_loss` and `adjust_gradients`.
+            scheduled: If false, the phase trains at the module's own rate, as in the first round.
+        """
+        if self.phases is None:
+            raise SetupError("visit.train serves only in run_training, personalize, adapt and on_query.")
+        return self.phases(self, purpose, epochs, rules, scheduled)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, the round and the client."""

@@ -98,7 +98,7 @@ class Archive:
 
     def _load(self, run: Run, saved: Checkpoint) -> None:
         run.rows, idle = files.read_rows(self.folder, saved.round), saved.idle_rounds
-        run.idle_rounds = history.idle_in(run.rows, run.plan.personal) if idle is None else idle
+        run.idle_rounds = history.idle_in(run.rows, not run.plan.has_global) if idle is None else idle
         run.weights, run.stop_reason = saved.weights.to(run.device), saved.stop_reason
         run.summary.update(saved.summary)
         run.store.reset(self.checkpoints.clients, saved.clients, saved.round)

@@ -52,8 +52,9 @@ class FinalModels:
 
     def _keep(self, run: Run) -> None:
         plan = run.plan
-        self._global = None if plan.personal else run.evaluated_model()
-        self._common = {} if plan.aggregator.per_client else copy_to(dict(run.evaluated_weights(None)), "cpu")
+        apart = plan.aggregator.per_client or plan.personalized
+        self._global = run.evaluated_model() if plan.has_global else None
+        self._common = {} if apart else copy_to(dict(run.evaluated_weights(None)), "cpu")
         self._untrained = plan.new_model if plan.same_model else None  # which copies flight's own module
         has_extra = any(overrides(layer, nn.Module, "get_extra_state") for layer in plan.model.modules())
         self._alike = not has_extra and named_tensors(plan.model).keys() <= self._common.keys()

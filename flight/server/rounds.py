@@ -55,7 +55,7 @@ class RoundLoop:
 
     @cached_property
     def _personal(self) -> bool:
-        return self.run.plan.personal
+        return not self.run.plan.has_global
 
     def _train(self, round: Round) -> None:
         run, started, movement = self.run, time.perf_counter(), Movement(round, self._personal)

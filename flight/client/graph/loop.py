@@ -69,7 +69,7 @@ class GraphLoop(LeanLoop):
     def _epoch(self) -> Iterator[None]:
         training, visit = self.training, self.training.visit
         key, epoch = self._key(), self.trainer.current_epoch
-        rules = training.gradient_rules
+        rules = training.gradient_rules + training.loss_rules
         state: list[Any] = [visit.buffers, *([rules, visit.state, visit.scratch] if rules else [])]
         taken: Any = None
         for group in training.by_step(self._undrawing(self._batches())):

@@ -50,6 +50,8 @@ def check_parts(live: LiveModel, brief: Brief) -> None:
     if live.with_extra or live.snapshot.generators:
         refuse(model, "it has extra state" if live.with_extra else "it has a random generator of its own")
     for rule in brief.rules:
+        if hooks := [hook for hook in ("extra_loss", "run_training") if overrides(rule, ClientRule, hook)]:
+            refuse(model, f"{type(rule).__name__} has its own {hooks[0]}")
         declared = next(vars(kind) for kind in type(rule).__mro__ if "adjust_gradients" in vars(kind))
         if overrides(rule, ClientRule, "adjust_gradients") and not declared.get("elementwise"):
             refuse(

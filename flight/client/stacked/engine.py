@@ -110,8 +110,14 @@ class Stacked(OneByOne):
                 if not training.steps or local.schedule == "linear":
                     rates = [rate * training.rate_factor() for rate in member.rates]
                 forms = [feed.form(batch) for _, batch, _ in group]
-                place = self._found.reads_place and (epoch, group[0][0], len(training), training.total_steps)
+                place = self._found.reads_place and (
+                    epoch,
+                    group[0][0],
+                    len(training),
+                    training.planned_steps,
+                )
                 visit.log("train/lr", rates[0])
+                visit.rates.append(rates[0])
                 training.steps += 1
                 yield _Due((fixed, rates, counts.tobytes(), place, forms), epoch, rates, group)
             if training.steps == training.total_steps:

@@ -64,9 +64,11 @@ def leave_all(stack: Stack, members: list[Member]) -> list[Update]:
     for row, (member, delta, norm) in enumerate(zip(members, deltas, norms.tolist(), strict=True)):
         training, own = member.training, {name: values[row] for name, values in buffers.items()}
         facts = (len(training.visit.data), training.examples, training.metrics())
-        updates.append(
-            Update(member.job.client or 0, delta, own, *facts, norm=norm if math.isfinite(norm) else None)
+        update = Update(
+            member.job.client or 0, delta, own, *facts, steps=training.steps, round=member.job.round
         )
+        update.norm = norm if math.isfinite(norm) else None
+        updates.append(update)
     return updates
 
 

@@ -71,7 +71,7 @@ def _try_step(
     if with_rules:
         visiting.receive(live, visit, brief)
     training = Training(live.model, visit, brief.rules if with_rules else (), lambda: None)
-    training.gradient_rules = []
+    training.gradient_rules = training.loss_rules = []
     stand_in_for(training)
     optimizer, feed = checked_optimizer(live.model), Apart()
     layouts: dict[str, list[int]] = {}

@@ -86,7 +86,7 @@ class StackedStep:
         """Set what the module can ask its trainer, and return the batch's index."""
         training, place = self.training, self.place
         index, unshared = place.indices[number], Unshared(training.model)
-        facts = (place.epoch, index + 1 == len(training), training.total_steps, len(training))
+        facts = (place.epoch, index + 1 == len(training), training.planned_steps, len(training))
         trainer = vars(training.model.trainer)
         trainer.update(zip(_PLACES, facts if place.known else [unshared] * len(facts), strict=True))
         trainer.update(global_step=place.done, optimizers=[self.rows.optimizer])
@@ -111,7 +111,7 @@ class StackedStep:
         if model.on_train_batch_start(batch, index) == -1:
             refuse(model, "its on_train_batch_start ends the epoch")
         with autocast_for(self.precision, self.training.visit.device):
-            loss, outputs = training_step(model, batch, index)
+            loss, outputs = training_step(self.training, batch, index)
         if loss is None:
             refuse(model, "its training_step returned no loss")
         return {

@@ -81,7 +81,7 @@ class Flow:
 
     def carries(self, place: Place, changed: Sequence[Place]) -> bool:
         """Whether results can depend on the change in one of the places that have changed."""
-        return self._matters(place, changed, ()) and not self.is_cache(place)
+        return self._matters(place, changed) and not self.is_cache(place)
 
     def is_cache(self, place: Place) -> bool:
         kinds, value = {write.kind for write in self._writes if write.name.means(place)}, place.value
@@ -97,15 +97,17 @@ class Flow:
         """Whether a callback sets it when a run continues or a round starts."""
         return any(write.name.means(place) for write in self._restored)
 
-    def _matters(self, place: Place, changed: Sequence[Place], through: tuple[Place, ...]) -> bool:
-        for use in (use for use in self._uses if (use.stale or through) and use.name.means(place)):
-            if use.into is None or isinstance(place.value, GENERATORS):
-                return True
-            for name in use.into:
-                records = [other for other in changed if name.means(other)]
-                onward = [other for other in records if other is not place and other not in through]
-                if not records or any(self._matters(other, changed, (*through, place)) for other in onward):
+    def _matters(self, start: Place, changed: Sequence[Place]) -> bool:
+        """Whether its value can get, through any of the changed places, to somewhere that is no mere record."""
+        reached = [start]
+        for place in reached:
+            for use in (use for use in self._uses if (use.stale or place is not start) and use.name.means(place)):
+                if use.into is None or isinstance(place.value, GENERATORS):
                     return True
+                for name in use.into:
+                    if not (records := [other for other in changed if name.means(other)]):
+                        return True
+                    reached += [other for other in records if other not in reached]
         return False
 
     def _follow(self, codes: Iterable[Code], caller: Scope | None = None) -> None:
