@@ -53,6 +53,12 @@ def scores_frozen_encoder(model: nn.Module) -> bool:
     return encoder is not None and not any(parameter.requires_grad for parameter in encoder.parameters())
 
 
+def frozen_names(model: nn.Module) -> set[str]:
+    """Names of the shared parameters that need no gradient."""
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return frozen & shared_names(model)
+
+
 def shared_names(model: nn.Module) -> set[str]:
     shared = tensors_under(model, traits(model).shared_modules)
     return shared - tensors_under(model, traits(model).private_modules) - auxiliary_names(model)

@@ -12,7 +12,7 @@ from flight.runfolder.layout import CHECKPOINTS
 
 def bytes_per_client(plan: Plan) -> int:
     tensors = named_tensors(plan.model)
-    saved = plan.model.state_dict().keys()
+    saved = plan.model.state_dict().keys() - plan.frozen
     private = sum(t.nbytes for name, t in tensors.items() if name in saved and name not in plan.initial)
     optimizer = 2 * sum(t.nbytes for t in tensors.values() if t.requires_grad) * plan.local.keep_optimizer
     return private + optimizer + sum(owner.state_bytes(plan) for owner in (*plan.rules, *plan.callbacks))
@@ -23,7 +23,8 @@ def bytes_needed(plan: Plan) -> int:
     model = sum(tensor.nbytes for tensor in named_tensors(plan.model).values())
     versions = min(plan.clients + 2 * plan.clients_per_round, plan.clients_per_round * plan.rounds)
     final = plan.clients if plan.personal else 1
-    return versions * bytes_per_client(plan) + (4 + final) * model
+    unsent = sum(plan.model.get_parameter(name).nbytes for name in plan.frozen)  # kept once, as they began
+    return versions * bytes_per_client(plan) + (4 + final) * model - 3 * unsent
 
 
 def check_disk(plan: Plan, folder: Path | None, cache_bytes: int) -> None:

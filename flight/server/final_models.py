@@ -57,7 +57,7 @@ class FinalModels:
         self._common = {} if apart else copy_to(dict(run.evaluated_weights(None)), "cpu")
         self._untrained = plan.new_model if plan.same_model else None  # which copies flight's own module
         has_extra = any(overrides(layer, nn.Module, "get_extra_state") for layer in plan.model.modules())
-        self._alike = not has_extra and named_tensors(plan.model).keys() <= self._common.keys()
+        self._alike = not has_extra and named_tensors(plan.model).keys() <= {*self._common, *plan.frozen}
         for client in range(plan.clients):
             if not plan.same_model:
                 self._shelf.put(client, run.evaluated_model(client))

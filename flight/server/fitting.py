@@ -23,11 +23,13 @@ from flight.runfolder.settings import differences
 from flight.server import planning, restarts
 from flight.server.arguments import Arguments
 from flight.server.final_models import FinalModels
+from flight.server.frozen import FrozenHint, OneBase, StaysFrozen
 from flight.server.guard import Guard
 from flight.server.provenance import Provenance
 from flight.server.publishing import Publisher
 from flight.server.result import Result
 from flight.server.rounds import RoundLoop
+from flight.tracking.loggers import Loggers
 from flight.workers.launch import joined
 from flight.workers.links import SERVER, Links
 from flight.workers.pools import ManyProcesses, OneProcess
@@ -50,7 +52,8 @@ class Fitting:
         self.precision = choose_precision(given.precision, self.device)
         supplied = [list(callback.rules()) for callback in given.callbacks]
         self.rules = [*given.rules, *(rule for rules in supplied for rule in rules)]
-        self.modules = planning.Modules(given.model, given.seed, self.rules)
+        modules = planning.Modules if given.send_frozen else OneBase
+        self.modules, self.loggers = modules(given.model, given.seed, self.rules), Loggers(given.loggers)
         if offers(model := self.modules(0), BringsRules):
             self.rules[:0] = model.client_rules()
         self.provenance = Provenance(given, supplied, self.modules, self.device, self.precision, rounds)
@@ -91,6 +94,8 @@ class Fitting:
             rules=self.rules,
             callbacks=given.callbacks,
         )
+        if isinstance(self.modules, OneBase):
+            plan = self.modules.left_out_of(plan)
         planning.check_sizes(plan.sizes, model, local)
         planning.warn_of_oddities(plan)
         if not plan.same_model:
@@ -131,6 +136,7 @@ class Fitting:
             if archive.is_finished(run):
                 run.status = "finished"
                 archive.tidy(run)
+                self.loggers.catch_up(run)
                 return Result(run, FinalModels(run), was_finished=True)
             stack.callback(self.provenance.note_drift)
         check_disk(run.plan, given.output, given.cache_bytes)
@@ -183,8 +189,9 @@ class Fitting:
         given = self.given
         expected = given.non_finite == "auto" and any(callback.expects_faults for callback in given.callbacks)
         exclude = expected or given.non_finite == "exclude"
-        with Publisher(run, archive) as publisher:
-            callbacks = [*given.callbacks, self.guard.begun(), publisher]
+        with Publisher(run, archive, [*given.callbacks, self.loggers]) as publisher:
+            frozen = FrozenHint() if given.send_frozen else StaysFrozen()
+            callbacks = [frozen, *given.callbacks, self.guard.begun(), publisher]
             loop = RoundLoop(run, given.sampler, given.aggregator, callbacks, exclude)
             if run.lacks_last_scores:
                 publisher.publish_scores(loop.score_last())
@@ -204,7 +211,7 @@ class Fitting:
         try:
             if archive is not None:
                 archive.begin(run, self.modules.tensors())
-            for callback in self.given.callbacks:
+            for callback in (*self.given.callbacks, self.loggers):
                 started.append(callback)
                 callback.on_fit_start(run)
             yield

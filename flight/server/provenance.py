@@ -116,6 +116,7 @@ class Provenance:
             "early_stopping_every": given.evaluate_every if stops_early else None,
             "workers": given.workers,
             **vars(given.hardware),
+            **({} if given.send_frozen else {"send_frozen": False}),  # else the key is free for `config`
         }
         taken = {*described, "rounds", "seed", *INCIDENTAL} - {"experiment", "method"}
         if clashes := sorted(given.config.keys() & taken):

@@ -1,6 +1,6 @@
 """Stores each round while the next one trains, and only then tells the callbacks of its row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -13,9 +13,9 @@ from flight.runfolder.archive import Archive
 class Publisher(Callback):
     """At most one round is on its way to the disk. Leaving the `with` block, in any way, waits for it."""
 
-    def __init__(self, run: Run, archive: Archive | None) -> None:
+    def __init__(self, run: Run, archive: Archive | None, callbacks: Sequence[Callback]) -> None:
         self._run, self._archive = run, archive
-        self._listeners = [each for each in run.plan.callbacks if overrides(each, Callback, "on_row")]
+        self._listeners = [each for each in callbacks if overrides(each, Callback, "on_row")]
         self._overlaps = all(map(_may_wait, self._listeners))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="flight-checkpoint")
         self._writing: Future[Files] | None = None
