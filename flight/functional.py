@@ -1,10 +1,12 @@
 """The mathematics that flight's classes call, on plain tensors of any floating-point type."""
 
 from flight.aggregators.atc import atc_mixing
+from flight.aggregators.fednova import fednova_steps
 from flight.aggregators.robust.bulyan import bulyan
 from flight.errors.types import type_exports
 from flight.evaluation.knn import knn_predict
 from flight.models.losses import byol_loss, nt_xent_loss, simsiam_loss
+from flight.rules.moon import moon_loss
 from flight.samplers.clustered import clustered_by_similarity, clustered_by_size
 
 __all__ = [
@@ -13,7 +15,9 @@ __all__ = [
     "byol_loss",
     "clustered_by_similarity",
     "clustered_by_size",
+    "fednova_steps",
     "knn_predict",
+    "moon_loss",
     "nt_xent_loss",
     "simsiam_loss",
 ]

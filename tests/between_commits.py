@@ -1,10 +1,12 @@
 """Trains every method here and at another commit, and compares all that the runs leave with torch.equal.
 
-Each stateful method is also stopped halfway by that commit and continued here. Run it as `make same-bits REF=...`.
+Each stateful method is also stopped halfway by that commit and continued here. One whose settings that commit
+refuses is new, and need only finish here. Run it as `make same-bits REF=...`.
 """
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +33,7 @@ def check_out(commit, folder):
 
 
 def train(code, place, *words):
+    """Returns the names of the methods whose settings were refused."""
     settings = {"PYTHONPATH": str(code), "FLIGHT_CACHE": str(place / f"cache-{code.name}")}
     environment = {**os.environ, **settings, "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-m", "tests.methods", *words]
@@ -38,6 +41,7 @@ def train(code, place, *words):
     for line in done.stderr.splitlines() if done.returncode else ():
         if line.startswith("Error") or " failed: " in line:
             print(f"{words[0]}: {line}")
+    return set(re.findall(r"^(\w+) failed: .*exit status is 2\.", done.stderr, re.MULTILINE))
 
 
 def compare(ours, theirs):
@@ -56,21 +60,25 @@ def main(commit, names):
         write_text_inputs(place)
 
         def stop_there_and_continue_here():
-            train(old, place, "continued", *stateful, "--half")
-            train(ROOT, place, "continued", *stateful)
+            unknown = train(old, place, "continued", *stateful, "--half")
+            if known := [name for name in stateful if name not in unknown]:
+                train(ROOT, place, "continued", *known)
 
         with ThreadPoolExecutor(2) as pool:
             tasks = [pool.submit(train, old, place, "there", *names)]
             tasks.append(pool.submit(train, ROOT, place, "here", *names))
             tasks += [pool.submit(stop_there_and_continue_here)] if stateful else []
-            for task in tasks:
-                task.result()
-        found = {name: compare(place / "here" / name, place / "there" / name) for name in names}
-        for name in stateful:
+            new, *_ = [task.result() for task in tasks]
+        found = {
+            name: compare(place / "here" / name, place / ("here" if name in new else "there") / name)
+            for name in names
+        }
+        for name in (name for name in stateful if name not in new):
             found[f"{name}, continued"] = compare(place / "continued" / name, place / "here" / name)
     for name, lines in found.items():
         more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
-        print(f"{name:36} {f'DIFFERS: {lines[0]}{more}' if lines else 'same'}")
+        verdict = f"DIFFERS: {lines[0]}{more}" if lines else "new" if name in new else "same"
+        print(f"{name:36} {verdict}")
     differing = sum(map(bool, found.values()))
     print(f"{differing} of {len(found)} runs differ from {commit}.")
     return int(differing > 0)

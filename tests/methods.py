@@ -1,7 +1,8 @@
 """Every method at a tiny size, through the public interface alone, so that older commits can run this too.
 
 `python -m tests.methods FOLDER [NAME ...]` trains them in FOLDER, and `--half` stops each after round 3.
-The runs of STATEFUL are also stored as fixtures: to change one of those, add another instead.
+Some runs of STATEFUL are also stored as fixtures: to change one, add another instead. Give a new method as
+the words of a command, since an older commit could not import its class.
 """
 
 import argparse
@@ -35,6 +36,7 @@ SMALL += "local.steps=2 local.loop=lean evaluate_every=2 "
 ENCODER = SMALL + "clients=4 clients_per_round=3 model.hidden=6 model.out=4 "
 CLASSIFIER = SMALL + "model=supervised clients=8 partition=dirichlet partition.alpha=1 partition.min_size=4 "
 SAMPLED = CLASSIFIER + "clients_per_round=3 "
+HELD_OUT = SAMPLED + "partition.holdout=0.2 evaluate_every=3 "
 TASKS = QUIET + "experiment=atc_digits data.limit=160 data.test_limit=60 data.size=8 backbone.widths=[3,4] "
 TASKS += "model.hidden=4 model.out=2 local.steps=2 local.batch_size=8 clients=4 evaluate_every=6 "
 CIRCLES = TASKS + "clients_per_round=3 aggregator.top_k=2 aggregator.probe_size=8 "
@@ -192,13 +194,23 @@ STATEFUL = {
     "python_early_stopping": _early_stopping,
     "python_fedema": _byol,
     "python_atc": _atc,
+    "scaffold": SAMPLED + "aggregator=scaffold local.momentum=0.9",
+    "scaffold_stacked": SAMPLED + "aggregator=scaffold aggregator.size_weighted=true local.stack=2",
+    "fedyogi": SAMPLED + "aggregator=fedyogi",
+    "fedadagrad": SAMPLED + "aggregator=fedadagrad",
+    "moon": SAMPLED + "rules=[moon]",
+    "fedbn": HELD_OUT + "personal=fedbn",
+    "fedper": HELD_OUT + "personal=fedper",
+    "fedrep": HELD_OUT + "personal=fedrep personal.head_epochs=1",
+    "ditto": HELD_OUT + "personal=ditto",
+    "finetune": HELD_OUT + "personal=finetune local.keep_statistics=true",
 }
 ENCODERS = """byol byol_no_ema byol_no_ema_no_sg byol_no_predictor byol_no_sg simclr simsiam simsiam_no_sg symmetric
 symmetric_no_sg""".split()
 METHODS = {
     **STATEFUL,
     **{name: ENCODER + f"model={name}" for name in ENCODERS},
-    **{name: CLASSIFIER + f"aggregator={name}" for name in ("fedavg", "fedprox")},
+    **{name: CLASSIFIER + f"aggregator={name}" for name in ("fedavg", "fedprox", "fednova")},
     **{
         f"{name}_under_{fault}": CLASSIFIER + f"aggregator={name} byzantine={fault}"
         for name, fault in zip(

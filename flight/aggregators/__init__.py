@@ -1,29 +1,37 @@
 """Rules that turn a round's updates into the next weights."""
 
 from flight.aggregators.atc import ATC
+from flight.aggregators.fedadagrad import FedAdagrad
 from flight.aggregators.fedavg import FedAvg
 from flight.aggregators.feddyn import FedDyn
+from flight.aggregators.fednova import FedNova
 from flight.aggregators.fedopt import FedAdam, FedAvgM
 from flight.aggregators.fedprox import FedProx, FedProxClient
+from flight.aggregators.fedyogi import FedYogi
 from flight.aggregators.local import Local
 from flight.aggregators.mean import RunningMean
 from flight.aggregators.robust import Bulyan, Krum, Median, MultiKrum, TrimmedMean
+from flight.aggregators.scaffold import Scaffold
 from flight.errors.types import type_exports
 
 __all__ = [
     "ATC",
     "Bulyan",
+    "FedAdagrad",
     "FedAdam",
     "FedAvg",
     "FedAvgM",
     "FedDyn",
+    "FedNova",
     "FedProx",
     "FedProxClient",
+    "FedYogi",
     "Krum",
     "Local",
     "Median",
     "MultiKrum",
     "RunningMean",
+    "Scaffold",
     "TrimmedMean",
 ]
 type_exports(globals())

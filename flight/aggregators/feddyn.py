@@ -30,6 +30,8 @@ class FedDyn(Aggregator):
             "all_mean" the mean of every client's latest model, and "server" what clients are sent.
     """
 
+    needs_whole_deltas = True
+
     def __init__(
         self, alpha: float = 0.01, size_weighted: bool = False, eval_model: str = "round_mean"
     ) -> None:

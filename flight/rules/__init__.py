@@ -1,7 +1,13 @@
-"""How a BYOL client takes in the weights that it is sent."""
+"""Rules that change how any client trains, or the model with which it is scored."""
 
 from flight.errors.types import type_exports
 from flight.rules.byol_update import BYOLUpdate, FedEMA, FedU
+from flight.rules.ditto import Ditto
+from flight.rules.fedbn import FedBN
+from flight.rules.fedper import FedPer
+from flight.rules.fedrep import FedRep
+from flight.rules.finetune import FineTune
+from flight.rules.moon import Moon
 
-__all__ = ["BYOLUpdate", "FedEMA", "FedU"]
+__all__ = ["BYOLUpdate", "Ditto", "FedBN", "FedEMA", "FedPer", "FedRep", "FedU", "FineTune", "Moon"]
 type_exports(globals())

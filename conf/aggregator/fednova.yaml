@@ -1,0 +1,2 @@
+name: fednova
+_target_: flight.aggregators.FedNova

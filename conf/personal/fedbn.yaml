@@ -1,0 +1,3 @@
+# Each client keeps its BatchNorm layers.
+name: fedbn
+_target_: flight.rules.FedBN

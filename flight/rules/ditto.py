@@ -1,0 +1,70 @@
+"""Ditto (Li et al., 2021)."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning import LightningModule
+
+from flight.core import ClientRule, LocalTraining, Plan, Visit
+from flight.core.proximal import Pull
+from flight.core.weights import named_tensors
+from flight.errors import check_count, check_range
+from flight.rules.copies import Copy, without_masks
+from flight.rules.personal import Personal, log_loss, steps_in
+
+STATE = "ditto"  # in a client's state: its personal model
+
+
+class Ditto(Personal):
+    """The shared model trains as usual. Each client also trains a model v of its own, with which it is scored.
+
+    v starts as the model that the client first receives. Until then the client is scored with the global one.
+
+    Args:
+        strength: strength · (v − θ) joins v's gradient, where θ is what the server sent.
+        epochs: Passes over the client's data for v. By default it has the visit's budget.
+    """
+
+    fastest_loop = "lean"
+
+    def __init__(self, strength: float = 1.0, epochs: int | None = None) -> None:
+        check_range("personal.strength", strength, 0)
+        if epochs is not None:
+            check_count("personal.epochs", epochs)
+        self.strength = strength
+        self.epochs = epochs
+
+    def state_bytes(self, plan: Plan) -> int:
+        return sum(tensor.nbytes for tensor in named_tensors(plan.model).values())
+
+    def extra_steps(self, data: Any, local: LocalTraining) -> int:
+        return steps_in(self.epochs, data, local)
+
+    def run_training(self, model: LightningModule, visit: Visit, train: Callable[[], None]) -> None:
+        received = Copy.of(model)
+        train()  # first, so that nothing which v's training leaves on the module can reach it
+        trained = Copy.of(model)
+        (Copy(**visit.state[STATE]) if STATE in visit.state else received).load_into(model)
+        log_loss("train/personal_loss", self._train(model, visit, scheduled=True), visit)
+        tensors, extra = Copy.of(model)
+        visit.state[STATE] = {"tensors": without_masks(tensors, received.tensors), "extra": extra}
+        trained.load_into(model)
+
+    def personalize(self, model: LightningModule, visit: Visit) -> None:
+        if STATE in visit.state:
+            Copy(**visit.state[STATE]).load_into(model)
+
+    def adapt(self, model: LightningModule, visit: Visit) -> None:
+        self._train(model, visit, scheduled=False)
+
+    def _train(self, model: LightningModule, visit: Visit, scheduled: bool) -> dict[str, float]:
+        pulled = _Pulled(Pull("ditto", self.strength, visit.weights.flat, model, visit))
+        return visit.train("ditto", self.epochs, [pulled] if self.strength else [], scheduled)
+
+
+class _Pulled(ClientRule):
+    def __init__(self, pull: Pull) -> None:
+        self.pull = pull
+
+    def adjust_gradients(self, model: LightningModule, visit: Visit) -> None:
+        self.pull.add_to_gradients(model, visit)
