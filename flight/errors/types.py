@@ -34,7 +34,9 @@ _SECTIONS = {
     "models.optimizer": "local",
     "models": "model",
     "privacy": "privacy",
-    "rules": "update",
+    "rules.byol_update": "update",
+    "rules.moon": "rules.moon",
+    "rules": "personal",
     "samplers": "sampler",
     "tracking.wandb": "wandb",
 }
