@@ -56,7 +56,7 @@ class UnseenScores(ScoreMonitor):
                     stacklevel=2,
                 )
         kept = named_tensors(plan.model).keys() - plan.initial.keys() - auxiliary_names(plan.model)
-        if kept and not probe.adapting and not plan.aggregator.per_client:
+        if kept - plan.frozen and not probe.adapting and not plan.aggregator.per_client:
             warnings.warn(
                 f"Unseen clients are scored with untrained values of {min(kept)} and whatever else clients keep to "
                 "themselves. Under a personal rule, such as FedPer or FedBN, they would train these first.",

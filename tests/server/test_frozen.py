@@ -18,6 +18,7 @@ from tests.tiny import (
     encoder_model,
     federation,
     pictures,
+    points,
     stored,
     untimed,
 )
@@ -180,3 +181,10 @@ def test_the_setting_reaches_the_federation_and_only_false_renames_a_run():
     )
     assert plain.folder == true.folder != false.folder
     assert [each.federation._given.send_frozen for each in (plain, true, false)] == [True, True, False]
+
+
+@pytest.mark.filterwarnings("error:Unseen clients are scored with untrained")
+def test_unseen_clients_are_scored_with_the_frozen_parameters():
+    unseen = [(None, points(9, seed=9))]
+    _, unsent = assert_as_by_default(lambda **options: federation(Probe(), unseen_data=unseen, **options))
+    assert unsent.metrics["unseen/loss"].notna().all()
