@@ -9,6 +9,7 @@ from lightning import LightningModule
 
 from flight.core import ClientRule, Round, Run, Visit
 from flight.core.batches import place
+from flight.core.rule import overrides
 from flight.core.sharing import auxiliary_names
 from flight.core.weights import named_tensors
 from flight.data.overlap import places
@@ -35,7 +36,7 @@ class UnseenScores(ScoreMonitor):
 
     def setup(self, run: Run) -> None:
         probe, plan = self._probe, run.plan
-        probe.adapting = [rule for rule in plan.rules if callable(getattr(rule, "adapt", None))]
+        probe.adapting = [rule for rule in plan.rules if overrides(rule, ClientRule, "adapt")]
         votes = probe.scorer.by_knn(plan.model) and probe.scorer.bank is None
         probe.scorer.check(plan.model)
         for index, (name, adaptation, tested) in enumerate(self._clients):
