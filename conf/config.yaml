@@ -26,6 +26,11 @@ rounds: 100
 seed: 0
 non_finite: auto  # stop or exclude; auto excludes only under simulated faults
 send_frozen: null  # false leaves parameters that need no gradient unsent; null is true
+init: null  # a run's folder: start from its backbone, with its architecture and normalisation
+
+backbone:  # for every choice of backbone
+  weights: null  # start from the state_dict in this .safetensors, .pt or .pth file
+  freeze: null  # true keeps its weights and statistics, so that only the head learns
 
 local:  # self-supervised models bring other defaults: see recipe/
   epochs: 1

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
         Weights,
     )
     from flight.experiment.evaluation.evaluate import evaluate_run
+    from flight.experiment.evaluation.export import export_run
+    from flight.experiment.evaluation.loading import load_backbone, load_model
+    from flight.experiment.evaluation.predict import predict
     from flight.experiment.experiment import Experiment, build
     from flight.federation import Federation
     from flight.server.result import Result
@@ -49,6 +52,10 @@ __all__ = [
     "Weights",
     "build",
     "evaluate_run",
+    "export_run",
+    "load_backbone",
+    "load_model",
+    "predict",
 ]
 _HOMES = {
     "Experiment": "flight.experiment.experiment",
@@ -56,6 +63,10 @@ _HOMES = {
     "Federation": "flight.federation",
     "Result": "flight.server.result",
     "evaluate_run": "flight.experiment.evaluation.evaluate",
+    "export_run": "flight.experiment.evaluation.export",
+    "load_backbone": "flight.experiment.evaluation.loading",
+    "load_model": "flight.experiment.evaluation.loading",
+    "predict": "flight.experiment.evaluation.predict",
 }
 
 

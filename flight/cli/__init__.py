@@ -17,7 +17,8 @@ COMMANDS = {
     "inspect": "check data and settings, show the partition, and train nothing",
     "evaluate": "score a run's encoder by kNN, a linear probe or fine-tuning",
     "compare": "turn runs into a table over seeds, and into curves",
-    "export": "write a backbone that loads without flight",
+    "predict": "write a run's labels and probabilities, or its features, for a folder of images",
+    "export": "write a backbone, and a classifier, that load without flight",
 }
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from flight.cli.train import add_config_dir
 from flight.errors import FlightError, SetupError
 from flight.experiment.evaluation.settings import PROTOCOLS, parse
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN|KEY=VALUE",
         help="run folders, or folders to search for finished runs; then protocol=NAME and other settings",
     )
+    add_config_dir(parser)
     parser.epilog = (
         "".join(
             f"protocol={name:9}{' '.join(f'{key}={str(value).lower()}' for key, value in options.items())}\n"
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     told: set[str] = set()
 
     def score(folder: Path) -> None:
-        outcome = evaluate_run(folder, overrides)
+        outcome = evaluate_run(folder, overrides, config_dirs=args.config_dir)
         for line in outcome.entry.get("details", {}).get(
             "report", ()
         ):  # on images that `train` has not reported

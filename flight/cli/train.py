@@ -15,6 +15,10 @@ from flight.errors import Interrupted, SetupError
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="`flight train --show` lists them")
+    add_config_dir(parser)
+
+
+def add_config_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config-dir", action="append", default=[], metavar="DIR", help="your own config files"
     )

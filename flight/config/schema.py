@@ -1,5 +1,6 @@
 """The types of the built-in settings. Constructors check their ranges, and annotations those of a user's parts."""
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, get_args
@@ -83,6 +84,7 @@ class _Settings(_Section):
     seed: Whole
     non_finite: Literal["auto", "stop", "exclude"]
     send_frozen: bool | None = None
+    init: str | None = None
     local: _Local
     evaluate_every: Count
     evaluate: list[Literal["knn", "linear", "finetune"]]
@@ -111,7 +113,12 @@ _DECLARED: dict[str, dict[str, Any]] = {
     },
     "partition": {"sizes": Literal["equal"] | list[int] | None, "unseen": int | str | list[str | int] | None},
     "model": {**dict.fromkeys(("hidden", "out", "probe_tokens"), int | None), "class_weights": str | None},
-    "backbone": {"widths": list[int] | None, "init": str | None},
+    "backbone": {
+        "widths": list[int] | None,
+        **dict.fromkeys(("init", "arch", "weights"), str | None),
+        **dict.fromkeys(("mean", "std"), list[float] | None),
+        "freeze": bool | None,
+    },
     "update": {"scaler": float | None, "tau": float | None, "selective": bool | None},
     "aggregator": {
         **dict.fromkeys(
@@ -144,6 +151,11 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     )
     if settings["send_frozen"]:  # the default, under which a run has one name however it is spelt
         settings = {**settings, "send_frozen": None}
+    if settings["init"] is not None:
+        check_path("init", settings["init"])
+        settings = {**settings, "init": os.path.abspath(os.path.expanduser(settings["init"]))}
+    if settings["backbone"].get("freeze") is False and not is_own(settings["backbone"]):  # as by default
+        settings = {**settings, "backbone": {**settings["backbone"], "freeze": None}}
     if settings["output"] is not None:
         check_path("output", settings["output"])
     for key, value in flatten(settings).items():

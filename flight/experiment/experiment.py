@@ -26,7 +26,8 @@ class Experiment:
     """A run's checked settings, and what they build. `flight.build` makes one.
 
     Attributes:
-        settings: Every setting, as the run's config.yaml will hold them. To change one, build anew.
+        settings: Every setting. To change one, build anew. The run's config.yaml also holds what `init` and given
+            weights add to them.
         folder: The run folder.
     """
 
@@ -37,18 +38,26 @@ class Experiment:
         return f"Experiment({str(self.folder)!r})"
 
     @cached_property
+    def _complete(self) -> Mapping[str, Any]:
+        from flight.experiment.start import completed
+
+        return completed(self.settings, self.folder)
+
+    @cached_property
     def clients(self) -> "Clients":
         """The model and each client's data, read on first use."""
         from flight.experiment.assembly import build_clients
 
-        return build_clients(self.settings)
+        return build_clients(self._complete)
 
     @cached_property
     def federation(self) -> "Federation":
         """The Federation of those clients, which writes to `folder`."""
         from flight.experiment.assembly import build_federation
+        from flight.experiment.start import check_start, with_weights_hash
 
-        return build_federation(self.settings, self.clients, self.folder)
+        check_start(self._complete, self.clients)
+        return build_federation(with_weights_hash(self._complete, self.clients), self.clients, self.folder)
 
     def fit(self, overwrite: bool = False) -> "Result":
         """Do what `flight train` does: train or continue the run, then score it by the protocols in `evaluate`.

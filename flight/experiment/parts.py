@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from flight.config import recipes, targets
 from flight.config.catalogue import GROUPS, LISTS
 from flight.config.lists import parts_of
@@ -13,8 +15,9 @@ from flight.core.contracts import traits
 from flight.data import Augment, ImageData, ImageSet, load_images
 from flight.errors import SetupError
 from flight.errors.limits import within_memory
-from flight.errors.types import check_settings
+from flight.errors.types import check_settings, check_type
 from flight.models import Backbone, Optimizer
+from flight.models.pretrained import frozen, load_whole, read_weights, state_hash
 
 Settings = Mapping[str, Any]
 
@@ -55,11 +58,15 @@ def check_own(settings: Settings) -> None:
 
 
 def _checkable(section: Settings) -> dict[str, Any]:
-    """ATC's `top_k` may be given by task, and is spelt out for each client before the class sees it."""
+    """ATC's `top_k` may be given by task, and is spelt out for each client before the class sees it.
+
+    Every backbone has the keys `weights` and `freeze`, which its class does not see while they are null.
+    """
     return {
         key: value
         for key, value in arguments(section).items()
         if key != "top_k" or not isinstance(value, dict)
+        if key not in ("weights", "freeze") or value is not None
     }
 
 
@@ -90,15 +97,52 @@ def build_data(settings: Settings) -> ImageData:
 
 
 def build_backbone(settings: Settings, images: ImageSet) -> Any:
-    """A backbone for such images. Its weights come from torch's global generator."""
+    """A backbone for such images. Unless it is given weights, they come from torch's global generator."""
     channels, size, _ = images.shape
+    if settings.get("init") is not None:
+        from flight.experiment.init import initial_backbone  # which may have to build that run's data
+
+        return initial_backbone(settings)
     if "_target_" in settings["backbone"]:
-        return instantiate(settings, "backbone", channels=lambda: channels, size=lambda: size)
+        return _own_backbone(settings, channels, size)
     options = arguments(settings["backbone"])
-    if options.pop("standardize", False):
+    # Exported weights bring their own normalisation.
+    if options.pop("standardize", False) and not (
+        options.get("weights") and read_weights(options["weights"])[1]
+    ):
         mean, deviations = images.statistics()
         options.update(mean=mean, std=[deviation or 1.0 for deviation in deviations])
     return Backbone(settings["backbone"]["name"], channels=channels, size=size, **options)
+
+
+def own_architecture(section: Settings, channels: int, size: int) -> dict[str, Any]:
+    """What rebuilds a backbone of the user's. `weights` and `freeze` are flight's, unless its class names them."""
+    named = inspect.signature(targets.target(section, f"backbone={section['name']}")).parameters
+    given = {key: value for key, value in {"channels": channels, "size": size}.items() if key in named}
+    for key, value in arguments(section).items():
+        if key not in ("weights", "freeze", "weights_hash") or (
+            key in named and (value is not None or named[key].default is inspect.Parameter.empty)
+        ):
+            given[key] = value
+    form = {"channels": channels, "size": size}
+    return {"name": section["name"], **form, "_target_": section["_target_"], "arguments": given}
+
+
+def _own_backbone(settings: Settings, channels: int, size: int) -> Any:
+    section, label = settings["backbone"], _label(settings, "backbone")
+    architecture = own_architecture(section, channels, size)
+    given = architecture["arguments"]
+    backbone = _call({"_target_": section["_target_"], **given}, "backbone", label, {})
+    if not isinstance(backbone, nn.Module):
+        raise SetupError(f"{label} builds a {type(backbone).__name__}. Let it build a torch.nn.Module.")
+    vars(backbone)["architecture"] = architecture
+    left = {key: section.get(key) for key in ("weights", "freeze") if key not in given}
+    check_type("backbone.weights", left.get("weights"), str | None)
+    check_type("backbone.freeze", left.get("freeze"), bool | None)
+    if (path := left.get("weights")) is not None:
+        load_whole(backbone, state := read_weights(path)[0], f"backbone.weights={path}")
+        vars(backbone)["weights_hash"] = state_hash(state)
+    return frozen(backbone) if left.get("freeze") else backbone
 
 
 def build_augment(settings: Settings) -> Any:

@@ -1,19 +1,24 @@
 """Networks from images in [0, 1] to feature vectors."""
 
 import math
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from flight.core import seeding
 from flight.core.tracing import is_stacked
 from flight.errors import SetupError, check_choice, check_count
 from flight.errors.limits import check_weights
+from flight.models.libraries import LIBRARIES, Published, State
+from flight.models.pretrained import frozen, load_whole, misfit, read_weights, state_hash
 
-BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet", "pfl_cnn")
+BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet", "pfl_cnn", *LIBRARIES)
 SMALL_IMAGE = 64  # up to this many pixels a side, a ResNet has a 3×3 stem and no max-pool
 
 
@@ -24,13 +29,27 @@ class Backbone(nn.Module):
         name: "cnn" is four 3×3 convolutions of stride 2 with BatchNorm; "mlp" is dense layers; "resnet18" and
             "resnet50" are torchvision's. "lenet" is the CIFAR network of FedDyn (Acar et al., 2021),
             "convnet" that of clustered sampling (Fraboni et al., 2021), and "pfl_cnn" that of pfl-research.
+            "timm" and "torchvision" are any `arch` of that library, without its classifier.
+        channels: Of the images. A library's network takes grey ones as three equal channels.
+        size: The images' side in pixels.
         widths: Layer widths of "cnn" (16, 32, 64, 128) or "mlp" (200, 200).
-        mean: Subtracted from each channel first.
+        mean: Subtracted from each channel first. By default, that which the library's weights expect.
         std: Divides each channel next.
         init: "conv_default" starts a ResNet's kernels as `nn.Conv2d` does, instead of as torchvision does.
+        arch: The library's name for the network, and after a dot for its weights, as in "resnet18.a1_in1k".
+        pretrained: Start from the library's weights, which it downloads once.
+        weights: Start from the `state_dict` in this .safetensors, .pt or .pth file.
+        freeze: Keep the weights and BatchNorm's statistics as they are.
+
+    Attributes:
+        architecture: The arguments that rebuild this backbone, which are saved with its weights.
+        weights_hash: Of the weights that it was given, if any. A run does not continue with others.
     """
 
     fastest_loop = "graph"
+    weights_hash: str | None = None
+    _frozen = False
+    _source: Sequence[str] = ()
     mean: Tensor
     std: Tensor
 
@@ -44,6 +63,10 @@ class Backbone(nn.Module):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         init: str | None = None,
+        arch: str | None = None,
+        pretrained: bool | None = None,
+        weights: str | os.PathLike[str] | None = None,
+        freeze: bool | None = None,
     ) -> None:
         super().__init__()
         check_choice("backbone", name, BACKBONES)
@@ -60,7 +83,18 @@ class Backbone(nn.Module):
                 )
         if (mean is None) != (std is None) or (std is not None and min(std) <= 0):
             raise SetupError(f"mean={mean}, std={std}: give both or neither, and a std above 0.")
-        #: The arguments that rebuild this backbone; saved with its weights.
+        if pretrained and weights is not None:
+            raise SetupError(
+                "backbone.pretrained=true and backbone.weights both give the weights. Leave one out."
+            )
+        library = _published(name, arch, size, pretrained)
+        state, exported = (None, {}) if weights is None else read_weights(weights)
+        if mean is None and exported:
+            mean, std = exported["mean"], exported["std"]
+        elif mean is None and library:
+            mean, std = library.mean, library.std
+        if mean is not None and not {len(mean), len(std or ())} <= {1, 3 if library else channels}:
+            raise SetupError(f"mean={mean}, std={std}: give one value for each channel.")
         self.architecture: dict[str, Any] = {
             "name": name,
             "channels": channels,
@@ -68,24 +102,95 @@ class Backbone(nn.Module):
             "widths": widths and list(widths),
             "mean": mean and list(mean),
             "std": std and list(std),
+            **({"arch": arch} if arch else {}),
         }
         self.standardize = mean is not None
         if mean is not None:
             self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
             self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
-        self.net, self.width = _network(name, channels, size, widths)
+        if library:
+            self.net, self._source = library.net, library.source
+            self.width = measured_width(self.net, 3, size, f"backbone.arch={arch}")
+        else:
+            self.net, self.width = _network(name, channels, size, widths)
         for layer in self.net.modules() if init else ():
             if isinstance(layer, nn.Conv2d):
                 layer.reset_parameters()
+        if library and pretrained:
+            self._start_from(_downloaded(library, arch), library, "The pretrained file")
+        elif state is not None:
+            self._start_from(state, library, f"backbone.weights={weights}")
         self.channels_last = name != "mlp"
         self.net.to(memory_format=torch.channels_last)
+        if freeze:
+            frozen(self)
+
+    def _start_from(self, state: State, library: Published | None, label: str) -> None:
+        self.weights_hash, heads = state_hash(state), library.heads if library else ("fc",)
+        if library and misfit(self.net, state, heads):
+            with suppress(Exception):  # they are another network's, which `load_whole` says
+                state = library.converted(dict(state))
+        load_whole(self.net, state, label, heads)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self._frozen)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._source:
+            images = images.expand(-1, 3, -1, -1)
         if self.standardize:
             images = (images - self.mean).div_(self.std)
         if self.channels_last and not is_stacked(images):
             images = images.contiguous(memory_format=torch.channels_last)
         return self.net(images)
+
+
+def measured_width(network: nn.Module, channels: int, size: int, label: str) -> int:
+    """The length of a network's features, from a trial that changes nothing in it."""
+    modes = [(layer, layer.training) for layer in network.modules()]
+    try:
+        with torch.no_grad(), seeding.seeded(0):
+            network.eval()
+            features = network(torch.zeros(2, channels, size, size))
+    except Exception as error:  # a network may object in any way
+        raise SetupError(
+            f"{label} cannot take images of {channels} x {size} x {size} ({error}). "
+            "Set data.size to a size that it takes."
+        ) from error
+    for layer, mode in modes:
+        layer.training = mode
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        raise SetupError(f"{label} does not give one vector of features for each image. Pool its output.")
+    return features.shape[1]
+
+
+def _published(name: str, arch: str | None, size: int, pretrained: bool | None) -> Published | None:
+    if name not in LIBRARIES:
+        if arch is not None or pretrained:
+            raise SetupError(
+                f"backbone={name} has no arch or pretrained weights. Use backbone=timm or torchvision."
+            )
+        return None
+    if not arch:
+        raise SetupError(f"backbone={name} needs backbone.arch, such as resnet18.")
+    try:
+        return LIBRARIES[name](arch, size)
+    except SetupError:
+        raise
+    except Exception as error:  # the libraries raise many kinds
+        raise SetupError(
+            f"{name} cannot build backbone.arch={arch} for images of {size} px ({error}). Check its name and data.size."
+        ) from error
+
+
+def _downloaded(library: Published, arch: str | None) -> State:
+    try:
+        return library.download()
+    except Exception as error:  # of the network, the disk or the library
+        raise SetupError(
+            f"The pretrained weights of {arch} cannot be had ({error}). Without a network, fetch them elsewhere and "
+            "give backbone.weights=FILE instead of backbone.pretrained=true."
+        ) from error
 
 
 def main_path_convolutions(network: nn.Module) -> list[str]:

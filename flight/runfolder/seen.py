@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,14 @@ from flight.runfolder import layout
 _KEY = np.dtype("<u8")
 
 
-def write_seen(folder: Path, keys: np.ndarray) -> None:
-    write_json(
-        folder / layout.SEEN, {"keys": base64.b64encode(np.unique(keys).astype(_KEY).tobytes()).decode()}
-    )
+def write_seen(folder: Path, keys: np.ndarray, shape: Sequence[int] | None = None) -> None:
+    """`shape` is that of an example, for a run that records it nowhere else."""
+    text = base64.b64encode(np.unique(keys).astype(_KEY).tobytes()).decode()
+    write_json(folder / layout.SEEN, {"keys": text, **({"shape": list(shape)} if shape else {})})
+
+
+def read_shape(folder: Path) -> list[int] | None:
+    return None if read_seen(folder) is None else json.loads((folder / layout.SEEN).read_bytes()).get("shape")
 
 
 def read_seen(folder: Path) -> np.ndarray | None:

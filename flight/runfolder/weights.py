@@ -7,8 +7,10 @@ state other than a tensor and the buffers that `state_dict` leaves out, is encod
 import base64
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -65,28 +67,63 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         model: A module built like the run's. For a file in `encoders/`, a ModuleDict of the parts that it holds.
         path: `model.safetensors`, or a file in `clients/` or `encoders/`.
     """
+    saved = read_saved(Path(path).expanduser())
     try:
-        with safe_open(Path(path).expanduser(), "pt") as file:
-            tensors, metadata = (
-                {key: file.get_tensor(key) for key in file.offset_keys()},
-                file.metadata() or {},
-            )
-    except (OSError, SafetensorError) as error:
-        raise SetupError(f"Cannot read {path}: {error}. Name a weights file of a run.") from error
-    rest: dict[str, Any] = {"extra": {}, "buffers": {}}
-    if REST in tensors or REST in metadata:
-        rest = decode(
-            tensors.pop(REST).numpy().tobytes() if REST in tensors else base64.b64decode(metadata[REST])
+        saved.load_into(model)
+    except (RuntimeError, AttributeError) as error:
+        raise SetupError(
+            f"{path} does not fit this {type(model).__name__}. Build the module as the run did. {error}"
+        ) from error
+
+
+class Saved(NamedTuple):
+    """What a weights file holds: a `state_dict`, and the buffers that it leaves out."""
+
+    state: dict[str, Any]
+    buffers: dict[str, Tensor]
+    metadata: dict[str, str]
+
+    def below(self, prefix: str) -> "Saved":
+        """That of the submodule whose names begin with `prefix`."""
+        state, buffers = (
+            {name.removeprefix(prefix): value for name, value in part.items() if name.startswith(prefix)}
+            for part in (self.state, self.buffers)
         )
-    try:
-        model.load_state_dict(tensors | rest["extra"])
-        for name, value in rest["buffers"].items():
+        return Saved(state, buffers, self.metadata)
+
+    def load_into(self, model: nn.Module) -> None:
+        state = model.state_dict()  # for the layers' versions, which it keeps and some layers demand
+        state.clear()
+        state.update(self.state)
+        model.load_state_dict(state)
+        for name, value in self.buffers.items():
             owner, _, own = name.rpartition(".")
             if (old := model.get_buffer(name)) is not None:
                 value = value.to(old.device)
                 value = value if old.layout == torch.strided else value.to_sparse(layout=old.layout)
             setattr(model.get_submodule(owner), own, value)
-    except (RuntimeError, AttributeError) as error:
-        raise SetupError(
-            f"{path} does not fit this {type(model).__name__}. Build the module as the run did. {error}"
-        ) from error
+
+
+def read_saved(path: Path, remedy: str = "Name a weights file of a run.") -> Saved:
+    with _opened(path, remedy) as file:
+        tensors, metadata = {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
+    rest: dict[str, Any] = {"extra": {}, "buffers": {}}
+    if REST in tensors or REST in metadata:
+        rest = decode(
+            tensors.pop(REST).numpy().tobytes() if REST in tensors else base64.b64decode(metadata[REST])
+        )
+    return Saved(tensors | rest["extra"], rest["buffers"], metadata)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _opened(path, "Restore the file.") as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: Path, remedy: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"Cannot read {path}: {error}. {remedy}") from error

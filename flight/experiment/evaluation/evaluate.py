@@ -3,13 +3,14 @@
 import json
 import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from flight.config.catalogue import Catalogue
 from flight.errors import SetupError
 from flight.errors.types import typed
 from flight.experiment.evaluation.plan import EvaluationPlan, plan_evaluation
@@ -62,9 +63,23 @@ class Outcome:
 
 
 @typed
-def evaluate_run(folder: str | os.PathLike[str], overrides: Sequence[str]) -> Outcome:
-    """Score a run's encoder, unless the result is there already. `overrides` are as for `flight evaluate`."""
-    outcome = _evaluated(Path(folder).expanduser(), parse(overrides))
+def evaluate_run(
+    folder: str | os.PathLike[str],
+    overrides: Sequence[str],
+    *,
+    config_dirs: Sequence[str | os.PathLike[str]] = (),
+    backbone: Callable[..., Any] | None = None,
+) -> Outcome:
+    """Score a run's encoder, unless the result is there already.
+
+    Args:
+        folder: The run's folder.
+        overrides: The words of `flight evaluate`, such as ["protocol=linear"].
+        config_dirs: As for --config-dir, if the run's backbone is your own `_target_`.
+        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+    """
+    Catalogue(config_dirs).make_importable()
+    outcome = _evaluated(Path(folder).expanduser(), replace(parse(overrides), backbone=backbone))
     for text in outcome.entry.get("details", {}).get("warnings", ()):
         warnings.warn(f"{folder}, eval/{outcome.name}: {text}", stacklevel=2)
     return outcome

@@ -1,48 +1,82 @@
-"""From a run folder to the files of its exported backbone."""
+"""From a run folder to the files of its exported backbone and classifier."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
+from torch import nn
+
 from flight import __version__
+from flight.core.contracts import traits
 from flight.errors import SetupError
-from flight.experiment.evaluation.plan import choose_round
+from flight.errors.types import typed
+from flight.evaluation.export import backbone_files, classifier_files, write_files
+from flight.experiment.evaluation.loading import classifier, model_class
+from flight.experiment.evaluation.stored import Place, StoredRun
 from flight.runfolder import layout
-from flight.runfolder.reading import find_runs, read_run
+from flight.runfolder.weights import read_saved
+
+__all__ = ["export_run"]
 
 SUFFIXES = (".safetensors", ".pt", ".pth")
 
 
-def export_run(folder: Path, out: Path, round: int | None, client: int | None, overwrite: bool) -> list[Path]:
-    """Write the weights, their description and their loader, and return those three paths."""
-    weights = out.expanduser()
+@typed
+def export_run(
+    run: Place,
+    out: Place,
+    *,
+    round: int | None = None,
+    client: int | str | None = None,
+    overwrite: bool = False,
+    config_dirs: Sequence[Place] = (),
+    backbone: nn.Module | None = None,
+) -> list[Path]:
+    """Write a run's backbone and, if it has one, its classifier, so that they load without flight. Returns the paths.
+
+    Args:
+        run: The run's folder.
+        out: A folder, or the backbone's .safetensors, .pt or .pth file. The other files go beside it.
+        round: The encoder saved at this round, instead of the final one.
+        client: An id or a site's name, where clients have models of their own.
+        overwrite: Replace files that are already there.
+        config_dirs: As for --config-dir, if the run was built from classes of your own.
+        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+    """
+    weights = Path(out).expanduser()
     if weights.is_dir() or not weights.suffix:
         weights /= "backbone.safetensors"
     if weights.suffix not in SUFFIXES:
         raise SetupError(f"{out}: name a folder, or a file that ends in {', '.join(SUFFIXES)}.")
-    (run, *others), _ = find_runs(folder)
-    if others:
-        raise SetupError(f"{folder} holds {1 + len(others)} runs. Name one, such as {run}.")
-    record = read_run(run)
-    round = choose_round(record, round)
+    stored = StoredRun(run, round, config_dirs, backbone)
+    chosen, data = stored.client(client), stored.section("data")
+    encoder = stored.encoder(chosen)
+    origin = {
+        "run": stored.folder.resolve().name,
+        "round": stored.round,
+        "client": chosen,
+        "flight": __version__,
+    }
+    files = backbone_files(encoder.backbone, weights, data, origin)
+    doubts = list(encoder.doubts)
+    if (kind := model_class(stored)) is None:
+        saved = read_saved(stored.files[chosen])
+        if any(not name.startswith(saved.metadata["backbone"]) for name in saved.state):
+            doubts.append("only its backbone is exported, as flight cannot rebuild the rest of its module.")
+    elif stored.final and (found := classifier(stored, chosen)):
+        name = "classifier" if weights.stem == "backbone" else f"{weights.stem}_classifier"
+        files |= classifier_files(*found, encoder.backbone, weights.with_stem(name), data, origin)
+    elif not stored.final and traits(kind).uses_labels:
+        doubts.append(
+            f"round {stored.round} was saved without the head. Leave out --round to export the classifier."
+        )
 
-    from flight.evaluation.encoders import SavedEncoder  # a refusal needs no torch
-    from flight.evaluation.export import export_backbone, export_paths
-
-    files = layout.encoder_files(run, None if record.finished and round == record.round else round, None)
-    if client not in files:
-        if None in files:
-            raise SetupError(f"{run} has one global model. Leave out --client.")
-        raise SetupError(f"{run} has a model for each client. Give --client, from 0 to {len(files) - 1}.")
-    paths = export_paths(weights)
-    own = [files[client].resolve(), *((run / name).resolve() for name in layout.PROTECTED)]
-    if any(path.resolve().is_relative_to(kept) for path in paths for kept in own):
+    own = [stored.files[chosen].resolve(), *((stored.folder / name).resolve() for name in layout.PROTECTED)]
+    if any(path.resolve().is_relative_to(kept) for path in files for kept in own):
         raise SetupError(f"{weights} would be among the run's own files. Name another place.")
-    if (taken := [path for path in paths if path.exists()]) and not overwrite:
+    if (taken := [path for path in files if path.exists()]) and not overwrite:
         raise SetupError(f"{taken[0]} is already there. Name another place, or add --overwrite.")
-    data = record.config.get("data")
-    origin = {"run": run.resolve().name, "round": round, "client": client, "flight": __version__}
-    encoder = SavedEncoder(files[client], round)
-    for doubt in encoder.doubts:
-        warnings.warn(f"{run}: {doubt}", stacklevel=2)
-    export_backbone(encoder.backbone, weights, data if isinstance(data, dict) else {}, origin)
-    return paths
+    for doubt in doubts:
+        warnings.warn(f"{stored.folder}: {doubt}", stacklevel=2)
+    write_files(files)
+    return list(files)

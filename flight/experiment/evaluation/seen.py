@@ -34,9 +34,7 @@ class Seen:
 
     def __init__(self, run: Record, plan: EvaluationPlan, partition: Mapping[str, Any]) -> None:
         self._run, self._plan = run, plan
-        keys = read_seen(Path(run.location))
-        keys = _rebuilt(run, plan, partition) if keys is None else keys
-        self._keys = np.array([UNKNOWN], np.uint64) if keys is None else keys
+        self._keys = trained_keys(run, partition, plan.data)
         self.complete = UNKNOWN not in self._keys
         self._rows = np.empty(0, np.int64)  # of images that are known only in the run's own form
 
@@ -73,12 +71,22 @@ class Seen:
                         self._rows = np.union1d(self._rows, part.rows.numpy()[self.among(part)])
 
 
-def _rebuilt(run: Record, plan: EvaluationPlan, partition: Mapping[str, Any]) -> np.ndarray | None:
+def trained_keys(
+    run: Record, partition: Mapping[str, Any], now: Mapping[str, Any] | None = None
+) -> np.ndarray:
+    """The keys of a run's training images, with UNKNOWN for any others. The data settings `now` say where they lie."""
+    keys = read_seen(Path(run.location))
+    keys = _rebuilt(run, now or {}, partition) if keys is None else keys
+    return np.array([UNKNOWN], np.uint64) if keys is None else keys.astype(np.uint64)
+
+
+def _rebuilt(run: Record, now: Mapping[str, Any], partition: Mapping[str, Any]) -> np.ndarray | None:
     own = run.config.get("data")
-    if run.from_python or not isinstance(own, dict):
+    # The record of a run that began from another also held that one's images.
+    if run.from_python or not isinstance(own, dict) or run.config.get("init"):
         return None
     own = own | ({"download": False} if "download" in own else {})
-    moved = {key: value for key, value in plan.data.items() if key in own and key.endswith(("root", "cache"))}
+    moved = {key: value for key, value in now.items() if key in own and key.endswith(("root", "cache"))}
     for section in (own, own | moved) if moved else (own,):
         try:
             sources = load_sources({**run.config, "data": section})

@@ -90,6 +90,7 @@ class Request:
     overwrite: bool = False
     accelerator: str | None = None
     threads: int | None = None
+    backbone: Any = None  # a module that is built like the run's
 
 
 def parse(overrides: Sequence[str]) -> Request:

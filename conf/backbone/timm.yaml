@@ -1,0 +1,6 @@
+# Any network of timm, without its classifier. It needs the extra: pip install 'flight[timm]'.
+name: timm
+arch: null  # required: timm's name for it, such as resnet18.a1_in1k or vit_small_patch16_224.dino
+pretrained: false  # start from timm's weights, which it downloads once
+mean: null  # subtracted from each channel; null is what the weights of that arch expect
+std: null  # divides each channel next
