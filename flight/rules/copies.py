@@ -35,8 +35,26 @@ class Copy(NamedTuple):
             model.get_submodule(path).set_extra_state(deepcopy(state))
 
 
-def without_masks(tensors: Mapping[str, Tensor], received: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Leave out what held infinities from the start. In a client's state it would count as divergence."""
-    if all_finite(tensors.values()):
-        return dict(tensors)
-    return {name: t for name, t in tensors.items() if name not in received or is_finite(received[name])}
+def worth_keeping(
+    tensors: Mapping[str, Tensor], received: Mapping[str, Tensor], model: nn.Module
+) -> dict[str, Tensor]:
+    """Those of a module's tensors that a client's state should hold. Its next visit brings the others anyway.
+
+    Frozen parameters that are as received would waste the disk, and a mask's infinities would count as divergence.
+    """
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    known = received.keys() & tensors.keys()
+    unchanged = {name for name in known & frozen if torch.equal(tensors[name], received[name])}
+    masks = (
+        set() if all_finite(tensors.values()) else {name for name in known if not is_finite(received[name])}
+    )
+    return {
+        name: tensor.detach()
+        for name, tensor in tensors.items()
+        if name not in unchanged and name not in masks
+    }
+
+
+def bytes_to_keep(model: nn.Module) -> int:
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return sum(tensor.nbytes for tensor in (*trained, *model.buffers()))

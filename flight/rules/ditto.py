@@ -7,9 +7,8 @@ from lightning import LightningModule
 
 from flight.core import ClientRule, LocalTraining, Plan, Visit
 from flight.core.proximal import Pull
-from flight.core.weights import named_tensors
 from flight.errors import check_count, check_range
-from flight.rules.copies import Copy, without_masks
+from flight.rules.copies import Copy, bytes_to_keep, worth_keeping
 from flight.rules.personal import Personal, log_loss, steps_in
 
 STATE = "ditto"  # in a client's state: its personal model
@@ -35,7 +34,7 @@ class Ditto(Personal):
         self.epochs = epochs
 
     def state_bytes(self, plan: Plan) -> int:
-        return sum(tensor.nbytes for tensor in named_tensors(plan.model).values())
+        return bytes_to_keep(plan.model)
 
     def extra_steps(self, data: Any, local: LocalTraining) -> int:
         return steps_in(self.epochs, data, local)
@@ -47,7 +46,7 @@ class Ditto(Personal):
         (Copy(**visit.state[STATE]) if STATE in visit.state else received).load_into(model)
         log_loss("train/personal_loss", self._train(model, visit, scheduled=True), visit)
         tensors, extra = Copy.of(model)
-        visit.state[STATE] = {"tensors": without_masks(tensors, received.tensors), "extra": extra}
+        visit.state[STATE] = {"tensors": worth_keeping(tensors, received.tensors, model), "extra": extra}
         trained.load_into(model)
 
     def personalize(self, model: LightningModule, visit: Visit) -> None:

@@ -14,7 +14,7 @@ from flight.core.sharing import auxiliary_names
 from flight.core.visit import Call
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_positive, check_range
-from flight.rules.copies import without_masks
+from flight.rules.copies import bytes_to_keep, worth_keeping
 from flight.rules.heads import find_head
 
 STATE = "moon"  # in a client's state: its model at the end of its last accepted visit
@@ -70,7 +70,7 @@ class Moon(ClientRule):
             )
 
     def state_bytes(self, plan: Plan) -> int:
-        return sum(tensor.nbytes for tensor in _predicting(plan.model).values())
+        return bytes_to_keep(plan.model)
 
     def on_receive(self, model: LightningModule, visit: Visit) -> None:
         visit.vary(STATE in visit.state)
@@ -100,17 +100,18 @@ class Moon(ClientRule):
         return self.mu * loss if self.mu else None
 
     def on_send(self, model: LightningModule, visit: Visit) -> None:
-        tensors = {name: tensor.detach() for name, tensor in _predicting(model).items()}
-        visit.state[STATE] = without_masks(tensors, visit.weights)
+        own = _predicting(model)  # what was not sent comes back in the next visit as it is now
+        visit.state[STATE] = worth_keeping(own, {**own, **visit.weights}, model)
 
     @torch.no_grad()
     def _features(self, model: nn.Module, tensors: dict[str, Tensor], call: Call) -> Tensor:
         """The head's input when the module, in evaluation mode and with these tensors, is called again."""
         seen, modes = [], [(layer, layer.training) for layer in model.modules()]
+        for layer, _ in modes:  # a layer's own `eval` may do more, such as merging weights
+            layer.training = False
         with model.get_submodule(self.head).register_forward_pre_hook(
             lambda _, args, kwargs: seen.append(self._input(args, kwargs)), with_kwargs=True
         ):
-            model.eval()
             torch.func.functional_call(model, tensors, call.args, call.kwargs)
         for layer, mode in modes:
             layer.training = mode

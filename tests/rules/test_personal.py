@@ -199,6 +199,17 @@ def test_dittos_model_has_its_own_extra_state_and_may_hold_an_infinite_mask():
     assert (own.seen, own.mask[1]) == (2 * 3 * 3, -math.inf)
 
 
+@pytest.mark.parametrize("send_frozen", [True, False])
+def test_ditto_and_moon_store_no_frozen_backbone(send_frozen):
+    model, watch = Net(), Watch(lambda round: round.run.store.get(0))
+    model.body.requires_grad_(False)
+    result = federation(model, rules=[Ditto(), Moon()], callbacks=[watch], send_frozen=send_frozen).fit(2)
+    assert (
+        set(watch.seen[-1]["ditto"]["tensors"]) == set(watch.seen[-1]["moon"]) == {"head.weight", "head.bias"}
+    )
+    assert_same(copied(result.client_model(0).body), copied(model.body))
+
+
 def test_fine_tuning_a_head_uses_the_modules_own_rate_and_leaves_the_rest():
     local = {"schedule": lambda done: 0.5 * (done == 0), "batch_size": 20}
     with pytest.warns(UserWarning, match="changed no weight"):
