@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lightning import LightningModule
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from flight.client.watching import watched
 from flight.core import ClientRule, Visit, seeding
@@ -114,9 +114,11 @@ class Training:
         return {**returned, "loss": loss} if isinstance(returned, Mapping) else loss
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """However many optimisers step on one batch, and however often, that is one step."""
+        """However many optimisers step on one batch, and however often, that is one step of the budget."""
         if self._counted:
             self._note_optimizer(optimizer)
+            if len(self.visit.optimizers) == 1 and not isinstance(optimizer, LBFGS):  # it has moved once more
+                self.visit.rates.append(float(optimizer.param_groups[0]["lr"]))
         else:
             self.count_step(optimizer)
         self._counted = True
