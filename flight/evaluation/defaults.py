@@ -46,7 +46,8 @@ class ScoredData:
 def default_monitors(
     model: Any, data: Sequence[Any], scored: ScoredData, given: Sequence[Callback]
 ) -> list[Callback]:
-    monitors: list[Callback] = [_Names(scored.client_names)] if scored.client_names else []
+    named = {key: names for key in ("client_names", "class_names") if (names := getattr(scored, key))}
+    monitors: list[Callback] = [_Names(named)] if named else []
     if scored.knn_data:
         if any(isinstance(callback, KNNMonitor) for callback in given):
             raise SetupError("knn_data and a KNNMonitor would both log knn/top1: give one of them.")
@@ -81,10 +82,10 @@ def default_monitors(
 
 
 class _Names(Callback):
-    """Puts the clients' names in the summary, from where W&B and the analysis take them."""
+    """Puts the clients' and the classes' names in the summary, for W&B, the analysis and `predict`."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: dict[str, list[str]]) -> None:
         self._names = names
 
     def on_fit_start(self, run: Run) -> None:
-        run.summary["client_names"] = self._names
+        run.summary.update(self._names)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
 from flight.core.batches import check_wrapped
 from flight.core.contracts import ServesBatches, offers, traits
+from flight.core.lineage import wake
 from flight.core.sharing import shared_names, statistics_names
 from flight.core.usercode.reach import Reach
 from flight.core.usercode.source import calls_on_batches
@@ -81,6 +82,7 @@ class Modules:
         model.zero_grad()
         if not model.training:  # the mode of a frozen part is kept, but not that of the whole
             model.train()
+        wake(model)
         for rule in self._rules:
             rule.prepare(model)
         return model

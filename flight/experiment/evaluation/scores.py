@@ -13,6 +13,7 @@ from flight.experiment.evaluation.data import Task, holdout_tasks, load, read_pa
 from flight.experiment.evaluation.plan import EvaluationPlan
 from flight.experiment.evaluation.seen import Seen
 from flight.experiment.evaluation.settings import Request
+from flight.experiment.evaluation.stored import saved_encoder
 from flight.runfolder.layout import encoder_files
 from flight.runfolder.record import TRAINED_ON, Record
 
@@ -31,7 +32,9 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
 
     def encoder_of(client: int | None) -> SavedEncoder:
         path = files[None if None in files else client]
-        return SavedEncoder(path, plan.round, projector=plan.options.get("layer") == "projector")
+        return saved_encoder(
+            run, path, plan.round, plan.options.get("layer") == "projector", request.backbone
+        )
 
     first = encoder_of(next(iter(files)))
     data = load(run, plan, first.backbone.architecture)
@@ -50,7 +53,8 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
     if plan.protocol == "knn":
         details["k"] = min(plan.options["k"], *(len(labelled) for labelled, _ in distinct))
     count = sum(int(seen.among(tested).sum()) for _, tested in distinct)
-    details[TRAINED_ON] = count if count or seen.complete or not plan.transfer else None
+    known_whole = seen.complete or not (plan.transfer or run.config.get("init"))
+    details[TRAINED_ON] = count if count or known_whole else None
     details["warnings"] = [*first.doubts, *_warnings(plan, data, distinct, details)]
     if plan.transfer:
         details["report"] = [line for line in data.report if not line.lstrip().startswith(_WARNING)]
@@ -75,13 +79,13 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
 def _warnings(plan: EvaluationPlan, data: ImageData, tasks: list[Task], details: dict[str, Any]) -> list[str]:
     lines = (line.lstrip() for line in data.report)
     found = [line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING)]
-    reported = not plan.transfer and plan.split == "test" and data.record.get("duplicates")
+    reported = len(data.record.get("duplicates", ())) if not plan.transfer and plan.split == "test" else 0
     if details[TRAINED_ON] is None:
         found.append(
             "flight cannot tell whether the run trained on these test images: its training images are not on "
             "record in a form that can be compared. Make sure that it did not."
         )
-    elif details[TRAINED_ON] and not reported:
+    elif details[TRAINED_ON] > reported:
         found.append(
             f"the run trained on {details[TRAINED_ON]} of the {details['tested']} test images, which flatters the "
             "score. Test on images that it has not seen."
