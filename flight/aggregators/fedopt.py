@@ -14,8 +14,12 @@ from flight.errors import check_positive, check_range
 
 
 class ServerOptimizer(Aggregator):
-    """Passes FedAvg's delta through `step`. A round without a weighted update changes nothing, momentum included."""
+    """Passes FedAvg's delta through `step`.
 
+    Except under privacy, a round without a weighted update changes nothing, momentum included.
+    """
+
+    forms_mean = keeps_privacy = True
     moments: dict[str, Tensor]
 
     @abstractmethod
@@ -32,9 +36,9 @@ class ServerOptimizer(Aggregator):
 
     def aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
         mean = RunningMean.of(updates)
-        if not mean.total:
+        if (delta := mean.step_of(round)) is None:
             return None
-        return round.weights.step(self.step(mean.delta(total=sum(round.cohort.values()))), mean.buffers())
+        return round.weights.step(self.step(delta), mean.buffers() if mean.total else None)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.moments)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from flight.core import Update
+from flight.core import Round, Update
 
 
 class RunningMean:
@@ -51,6 +51,10 @@ class RunningMean:
     def delta(self, total: float = 1.0) -> Tensor:
         """The mean delta, with the weights rescaled to sum to `total`. It is zero if they all are."""
         return self.sum * (total / self.total) if self.total else torch.zeros_like(self.sum)
+
+    def step_of(self, round: Round) -> Tensor | None:
+        """FedAvg's delta after the callbacks' `transform_mean`, or None if the round is to change nothing."""
+        return round.transform_mean(self.delta(total=sum(round.cohort.values())) if self.total else None)
 
     def buffers(self) -> dict[str, Tensor] | None:
         """The mean buffers. If the updates weigh nothing it is None, for which `Weights.step` keeps its own."""

@@ -14,14 +14,18 @@ from matplotlib.ticker import MaxNLocator
 
 from flight.analysis.experiments import Experiment
 from flight.analysis.labels import Labels, order
-from flight.analysis.measures import NOT_TRAINED
+from flight.analysis.measures import CLOCK, NOT_TRAINED
 from flight.errors import SetupError, check_choice
 from flight.runfolder.record import Record, number
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, without its faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("solid", "dashed", "dashdot", (0, (5, 1, 1, 1, 1, 1)))
-AXES = {"round": ("round", "round", 1.0), "bytes": ("bytes/total", "traffic (MB)", 1e6)}
+AXES = {
+    "round": ("round", "round", 1.0),
+    "bytes": ("bytes/total", "traffic (MB)", 1e6),
+    "time": (CLOCK, "simulated time (s)", 1.0),
+}
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -42,6 +46,8 @@ class Curves(Figure):
 def plot(labels: Labels, keys: Sequence[str], columns: str | None, x: str) -> Figure:
     """A row of panels for each metric, and a column of them for each value of `columns`."""
     check_choice("x", x, AXES)
+    if x == "time":
+        _check_clocks(labels)
     splits = {each: labels.split(each, columns) for each in labels.experiments}
     lines = _distinct(labels, [row for row, _ in splits.values()])
     pivots = _distinct(labels, [column for _, column in splits.values()])
@@ -78,6 +84,15 @@ def plot(labels: Labels, keys: Sequence[str], columns: str | None, x: str) -> Fi
     blank = Line2D([], [], linestyle="none")
     _legend(figure, [handles.get(line, blank) for line in lines], entries, panels.shape)
     return figure
+
+
+def _check_clocks(labels: Labels) -> None:
+    for experiment in labels.experiments:
+        if any(run.round and CLOCK not in run.last for run in experiment.finished):
+            raise SetupError(
+                f"There is no simulated time for {labels.of(experiment)}. Train with conditions=stragglers, "
+                "conditions=dropout or aggregator=fedbuff, or leave those runs out with --where."
+            )
 
 
 def _draw(axes: Axes, runs: Sequence[Record], key: str, x: str, index: int) -> Line2D | None:

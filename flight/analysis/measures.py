@@ -13,6 +13,8 @@ from flight.runfolder.record import Record, number
 NO_SCORE = "without a score"
 NOT_REACHED = "never reached it"
 NOT_TRAINED = "did not train"
+NO_CLOCK = "without a clock"
+CLOCK = "clock/total"
 
 Reading = float | str  # the number, or why there is none
 
@@ -59,11 +61,13 @@ def at_best(key: str, title: str, guide: str, sign: int) -> Measure:
     return Measure(f"{title} at best {guide}", read, key)
 
 
-def costs(key: str, title: str, target: float, sign: int) -> list[Measure]:
-    """The rounds and the traffic until `key` is first seen at `target` or better."""
+def costs(key: str, title: str, target: float, sign: int, runs: Sequence[Record]) -> list[Measure]:
+    """The rounds, the traffic and any simulated time until `key` is first seen at `target` or better."""
 
     def until(cost: str, unit: float) -> Callable[[Record], Reading]:
         def read(run: Record) -> Reading:
+            if cost == CLOCK and run.round and CLOCK not in run.last:
+                return NO_CLOCK
             for index, row in run.rows.items():
                 if sign * number(row.get(key)) >= sign * target:
                     return _score(number(row.get(cost, 0 if index == 0 else None)) / unit)
@@ -72,10 +76,12 @@ def costs(key: str, title: str, target: float, sign: int) -> list[Measure]:
 
         return read
 
+    timed = any(CLOCK in run.last for run in runs)
     goal = f"{title} {'>=' if sign > 0 else '<='} {target:.12g}"
     return [
         Measure(f"rounds to {goal}", until("round", 1), None),
         Measure(f"MB to {goal}", until("bytes/total", 1e6), None),
+        *([Measure(f"simulated seconds to {goal}", until(CLOCK, 1), None)] if timed else []),
     ]
 
 

@@ -44,7 +44,7 @@ def choose_measures(
             chosen.append(measures.final(key, title))
     if target is not None:
         key = per_round[0]
-        chosen += measures.costs(key, labels.rename(key), target, directions.needed(key, "--target"))
+        chosen += measures.costs(key, labels.rename(key), target, directions.needed(key, "--target"), runs)
         if any(key not in row for run in runs if run.finished for row in run.rows.values() if row["round"]):
             notes.append(
                 f"Some rounds have no {key}, so the target may have been reached earlier than shown."

@@ -20,7 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--last", type=int, metavar="N", help="average each run over its last N rounds")
     add("--round", type=int, metavar="R", help="take the scores of round R")
     add("--best", metavar="KEY", help="take the scores of the round with the best KEY, such as val/top1")
-    add("--target", type=float, metavar="SCORE", help="add the rounds and megabytes needed to reach SCORE")
+    add(
+        "--target",
+        type=float,
+        metavar="SCORE",
+        help="add the rounds, megabytes and simulated time needed to reach SCORE",
+    )
     add(
         "--mode",
         action="append",
@@ -42,7 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print NEW for a choice, setting or metric; repeatable",
     )
     add("--plot", type=Path, metavar="FILE", help="also draw the curves, to a .png, .pdf or .svg file")
-    add("--x", choices=("round", "bytes"), help="the curves' horizontal axis; default: round")
+    add(
+        "--x",
+        choices=("round", "bytes", "time"),
+        help="the curves' horizontal axis, where time is simulated; default: round",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

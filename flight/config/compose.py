@@ -26,6 +26,9 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
     catalogue.make_importable()
     asked = {key: value for key, value in overrides.items() if key in GROUPS + PRESETS}
     settings, choices = catalogue.compose(asked)
+    if choices["privacy"] != "none" and choices["sampler"] == "uniform":
+        asked.setdefault("sampler", "poisson")
+        settings, choices = catalogue.compose(asked)
     # Without the presets, the files show which keys there are, and their types.
     known, _ = catalogue.compose({group: choices[group] for group in GROUPS})
     if choices["augment"] == "auto":
@@ -35,6 +38,8 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
     _drop_inapplicable(settings, known, catalogue, choices)
     _choose_one(settings, overrides, "local", "epochs", "steps")
     _choose_one(settings, overrides, "privacy", "epsilon", "noise_multiplier")
+    if choices["privacy"] != "none" and standardizes(settings["backbone"]):
+        settings["backbone"]["standardize"] = False  # by statistics of the clients' images, which are private
     values: dict[str, Any] = {}
     for group, preset in presets_lists.items():
         if names := lists.chosen(group, overrides.get(group, preset)):
@@ -70,6 +75,10 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
     loaded = recipes.Loaded(_completed({**{preset: choices[preset] for preset in PRESETS}, **settings}))
     loaded.unlike_byol = recipes.unlike_byol(catalogue, asked, choices, known["local"], overrides)
     return loaded
+
+
+def standardizes(backbone: Mapping[str, Any]) -> bool:
+    return "_target_" not in backbone and bool(backbone.get("standardize"))
 
 
 def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:

@@ -2,15 +2,22 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch import Tensor
+
 from flight.core.describe import Described
+from flight.core.local import LocalTraining
 from flight.core.messages import Update
 from flight.core.round import Round
 from flight.core.rule import ClientRule, overrides
 from flight.core.run import Plan, Run
 from flight.core.weights import Weights
+from flight.errors import SetupError, check_choice
+
+STAGES = ("conditions", "faults", "compression", "privacy")
 
 
 class Callback(Described):
@@ -25,12 +32,20 @@ class Callback(Described):
     #: True if `on_row` reads only the row, and so may be called while the next round trains. If any callback's
     #: does not say so, each round waits for the checkpoint of the one before.
     row_may_wait = False
+    #: One of `STAGES`. Callbacks act in that order, and within a stage as they are listed. Under "privacy",
+    #: `transform_updates` follows the check for NaN, which then never stops the run; `transform_mean` comes first,
+    #: even in an empty round; and the shared buffers keep their values.
+    round_stage = "faults"
+    #: True promises that no client's data reach the weights or another client through this callback, except by that
+    #: client's own update. A subclass does not inherit the promise. False has `ClientDP` refuse the callback.
+    keeps_privacy: bool | None = None
 
     @property
     def affects_results(self) -> bool:
         """If true, a run is resumed only with the same callback and arguments.
 
-        By default it is true if the callback transforms updates, or supplies a rule that takes part in training.
+        By default it is true if the callback transforms updates or their mean, or supplies a rule that takes part
+        in training.
         """
         return _acts(self, self.rules())
 
@@ -49,7 +64,7 @@ class Callback(Described):
         """The run is about to start or, if `run.rows` has entries, to continue."""
 
     def on_round_start(self, round: Round) -> None:
-        """The cohort is drawn. Messages sent now go out with the weights."""
+        """The cohort is drawn. Messages sent now go out with the weights, and clients may be excused."""
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         """Rewrite the stream of updates, keeping client order, before they are checked and aggregated."""
@@ -57,6 +72,10 @@ class Callback(Described):
 
     def on_update(self, update: Update, round: Round) -> None:
         """An accepted update is on its way to the aggregator."""
+
+    def transform_mean(self, delta: Tensor, round: Round) -> Tensor:
+        """Replace the mean delta before the server's step. The aggregator must be one that `forms_mean`."""
+        return delta
 
     def on_evaluate(self, round: Round) -> None:
         """Log scores. Called for round 0, every `evaluate_every` rounds, and the last round."""
@@ -69,6 +88,10 @@ class Callback(Described):
 
     def on_fit_end(self, run: Run) -> None:
         """The run has ended in any way; `run.status` says how."""
+
+    def supervise(self, callback: "Callback", round: Round) -> AbstractContextManager[None]:
+        """A context around each callback's `on_round_start`, `on_update`, `on_evaluate` and `on_round_end`."""
+        return nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -93,13 +116,43 @@ def _acts(callback: Callback, rules: Sequence[ClientRule]) -> bool:
         if inspect.isfunction(member) and not name.startswith("_") and name not in _ONLY_WATCH
     ]
     trains = any(overrides(rule, ClientRule, hook) for rule in rules for hook in hooks)
-    return trains or overrides(callback, Callback, "transform_updates")
+    return trains or any(
+        overrides(callback, Callback, hook) for hook in ("transform_updates", "transform_mean")
+    )
+
+
+def check_only(plan: Plan, kind: type, choices: str) -> None:
+    """For a kind of callback of which a run can have one."""
+    if len(found := [type(each).__name__ for each in plan.callbacks if isinstance(each, kind)]) > 1:
+        raise SetupError(f"{' and '.join(found)} cannot be combined. Keep only {choices}.")
+
+
+def check_hooks(plan: Plan) -> None:
+    """Refuse callbacks that need more of each other than they offer."""
+    sampler, aggregator = plan.callbacks[:2]
+    for callback in plan.callbacks:
+        check_choice(f"{type(callback).__name__}.round_stage", callback.round_stage, STAGES)
+        if overrides(callback, Callback, "transform_mean") and not aggregator.forms_mean:
+            raise SetupError(
+                f"{type(callback).__name__} changes the mean delta, and {type(aggregator).__name__} forms none. Use "
+                "fedavg or a server optimiser. "
+                "An aggregator that calls `round.transform_mean` sets `forms_mean = True`."
+            )
+    if aggregator.asynchronous and not sampler.skips_busy_clients:
+        raise SetupError(
+            f"{type(aggregator).__name__} draws evenly among the clients that are idle, which this "
+            f"{type(sampler).__name__} does not. Use the default: sampler=uniform sampler.unbiased=false."
+        )
 
 
 class Sampler(Callback, ABC):
     """Chooses each round's clients."""
 
     affects_results = True
+    #: True if a round may have no client. Otherwise that is taken for a mistake.
+    may_be_empty = False
+    #: True if it leaves out the aggregator's `busy_clients`, and draws that many fewer.
+    skips_busy_clients = False
 
     @abstractmethod
     def sample(self, round: Round) -> Mapping[int, float]:
@@ -112,6 +165,14 @@ class Aggregator(Callback, ABC):
     affects_results = True
     #: True if there is no global model: `weights_for` differs between clients.
     per_client = False
+    #: True if `aggregate` passes its mean delta through `round.transform_mean`, once in every round.
+    forms_mean = False
+    #: Privacy needs True: the next weights follow from what `round.transform_mean` returned, and from nothing else.
+    keeps_privacy: bool | None = False
+    #: True if a client's state assumes that its delta arrived as it was trained, which rules out compression.
+    needs_whole_deltas = False
+    #: True if a round does not wait for all its clients. The aggregator then keeps the simulated clock.
+    asynchronous = False
 
     @property
     def fewest_clients(self) -> int:
@@ -124,6 +185,14 @@ class Aggregator(Callback, ABC):
 
         Return the next global weights, or None to leave them as they are.
         """
+
+    def busy_clients(self) -> Collection[int]:
+        """If it is `asynchronous`, those still at work from earlier rounds."""
+        return ()
+
+    def local_training(self, round: Round) -> LocalTraining:
+        """The budget of this round's visits, for a simulated clock. It differs only if a rule replaces it."""
+        return round.run.plan.local
 
     def weights_for(self, client: int, run: Run) -> Weights:
         """What a client is sent. Every tensor that is not in it stays with the client."""

@@ -1,7 +1,7 @@
 """What a callback sees of one round."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,6 +33,8 @@ class Round:
     Attributes:
         number: From 1. Round 0 only evaluates the untrained model.
         cohort: This round's clients in order of id, each with the sampler's aggregation weight.
+        excused: Those of them that do not train. The others are `present`.
+        seconds: The simulated time that each present client's visit takes, if a callback has set it.
         row: The metrics logged so far.
         evaluating: True during `on_evaluate`, whose queries do not count as traffic.
         evaluated: True once this round's evaluation is over.
@@ -45,13 +47,18 @@ class Round:
         self.run = run
         self.number = run.latest = number
         self.cohort: dict[int, float] = {}
+        self.excused: set[int] = set()
+        self.seconds: dict[int, float] = {}
         self.row: dict[str, Any] = {"round": number}
         self.evaluating = self.evaluated = False
         self.accepted: list[int] = []
         self.rejected: list[int] = []
         self.faulty: set[int] = set()
         self.pictures: dict[str, bytes] = {}
-        self.bytes_down = self.bytes_up = 0
+        self.bytes_down = self.bytes_up = self.messages_sent = 0
+        self.uploads: dict[int, int] = {}  # each client's part of `bytes_up`
+        self.mean_transform: Callable[[Tensor | None], Tensor | None] | None = None  # set by the round loop
+        self._begun = False
         self.marks_sent: dict[int, Tensor] = {}  # of the weights of clients that did not get the global ones
         self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)
 
@@ -59,6 +66,11 @@ class Round:
     def weights(self) -> Weights:
         """The global weights: those sent out until the aggregator has run, the new ones after."""
         return self.run.weights
+
+    @property
+    def present(self) -> list[int]:
+        """The clients that train, in order of id."""
+        return [client for client in self.cohort if client not in self.excused]
 
     def rng(self, purpose: str, *numbers: int) -> np.random.Generator:
         """A generator that depends only on the seed, the purpose, the round and `numbers`."""
@@ -91,6 +103,30 @@ class Round:
     def send(self, client: int, key: str, message: Any) -> None:
         """Have `visit.messages[key]` hold plain data or tensors in the client's visit of this round."""
         self._messages[client][key] = message
+        self.messages_sent += 1
+
+    def excuse(self, client: int) -> None:
+        """In `on_round_start`, keep a drawn client from training. Its download counts, and its state stays."""
+        if self._begun or client not in self.cohort:
+            raise SetupError(
+                f"Client {client} cannot be excused now. "
+                "Call `excuse` in `on_round_start`, for a client of `round.cohort`."
+            )
+        self.excused.add(int(client))
+
+    def transform_mean(self, delta: Tensor | None) -> Tensor | None:
+        """For an aggregator: its mean delta as the callbacks leave it.
+
+        Give None if no update has any weight. None comes back if the weights are then to stay as they are.
+        """
+        return delta if self.mean_transform is None else self.mean_transform(delta)
+
+    def count_upload(self, update: Update) -> None:
+        """Count an update as it now is, in place of what was counted for its client before."""
+        delta = update.delta.nbytes if update.nbytes is None else int(update.nbytes)
+        cost = delta + count_bytes([update.buffers, update.replies])
+        self.bytes_up += cost - self.uploads.get(update.client, 0)
+        self.uploads[update.client] = cost
 
     def query(
         self, rule: Answers, clients: Iterable[int], message: Any = None, personalize: bool = True
@@ -108,8 +144,11 @@ class Round:
         return self._ask(rule, [(None, message) for message in messages])
 
     def visits(self) -> Iterator[Update]:
-        """Train the cohort. The round loop calls this once."""
-        run, clients = self.run, list(self.cohort)
+        """Train the clients that are present. The round loop calls this once."""
+        run, clients, self._begun = self.run, self.present, True
+        for client in self.excused:
+            self.bytes_down += run.plan.aggregator.weights_for(client, run).nbytes
+            self.bytes_down += count_bytes(self._messages.pop(client, {}))
 
         def job(index: int) -> Job:
             client = clients[index]
@@ -122,7 +161,7 @@ class Round:
         costs = [1 if run.plan.local.steps else run.plan.sizes[client] for client in clients]
         for update in run.pool.map(job, costs, together=run.plan.local.stack):
             update.weight = self.cohort[update.client]
-            self.bytes_up += update.delta.nbytes + count_bytes([update.buffers, update.replies])
+            self.count_upload(update)
             yield update
 
     def _ask(self, rule: Answers, tasks: list[tuple[int | None, Any]], scored: bool = False) -> Iterator[Any]:

@@ -57,6 +57,7 @@ class ClientStore:
         self._temporary = folder is None
         self.files: Files = {}
         self.round = 0
+        self.own_changes = 0  # how often any client's own part was put or removed
 
     def get(self, client: int, part: str = OWN) -> Any:
         """What was last put, on the CPU, or None. Treat it as read-only."""
@@ -85,7 +86,20 @@ class ClientStore:
             raise SetupError(f"The store's part {part!r} names a file: use letters, digits and underscores.")
         key = f"{client}.{part}"
         self._unwritten[key] = self.round
+        self.own_changes += part == OWN
         self._remember(key, copy_to(value, "cpu") if copy else value)
+
+    def remove(self, client: int, part: str) -> None:
+        """Forget what was put. Its file goes once no checkpoint lists it."""
+        key = f"{client}.{part}"
+        self.own_changes += part == OWN
+        self._device.drop(key)
+        self._memory.drop(key)
+        self._unwritten.pop(key, None)
+        self._flushing.pop(key, None)
+        self._unsynced.discard(key)
+        if (version := self.files.pop(key, None)) and (self._temporary or version[0] == self.round):
+            self.path(key, version[0]).unlink()
 
     def move_to(self, folder: Path) -> None:
         """Give a temporary store a lasting folder."""

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from flight.config.compose import standardizes
 from flight.config.naming import group_name
 from flight.core import Aggregator, Callback, ClientRule, Round, Run
 from flight.core.contracts import HasBackbone, offers
@@ -99,6 +100,11 @@ def _callbacks(settings: Settings, clients: Clients) -> list[Callback]:
     callbacks += parts.instantiate_all(
         settings, "callbacks"
     )  # here, so that early stopping sees what they log
+    if standardizes(settings["backbone"]) and any(each.round_stage == "privacy" for each in callbacks):
+        raise SetupError(
+            "backbone.standardize=true would put the mean and the deviation of all clients' images in the model, "
+            "without noise, which voids the privacy guarantee. Set backbone.standardize=false."
+        )
     stopping = settings["early_stopping"]
     if stopping["patience"] is not None:
         callbacks.append(EarlyStopping(**{key: value for key, value in stopping.items() if key != "every"}))

@@ -51,7 +51,7 @@ class Fault(Callback):
             )
 
     def on_round_start(self, round: Round) -> None:
-        round.faulty |= self.faulty.intersection(round.cohort)
+        round.faulty |= self.faulty.intersection(round.present)
         round.log("byzantine/clients", sorted(round.faulty))
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:

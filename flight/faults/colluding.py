@@ -18,12 +18,14 @@ from flight.faults.base import Fault
 class Colluding(Fault, ABC):
     """Holds a round's updates until all are in. Without a finite honest one, faulty clients send zero."""
 
+    keeps_privacy = False
+
     @abstractmethod
     def forge(self, honest: Rows) -> Tensor:
         """Map the honest (clients, parameters) deltas to the (parameters,) that faulty clients send."""
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
-        if self.faulty.isdisjoint(round.cohort):
+        if self.faulty.isdisjoint(round.present):
             yield from updates
             return
         held = list(updates)

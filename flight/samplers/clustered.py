@@ -62,10 +62,10 @@ class ClusteredBySize(Sampler):
     """
 
     def setup(self, run: Run) -> None:
-        self._by_size = _first_draws(run.plan)
+        self._by_size = _Urns(_first_draws(run.plan))
 
     def sample(self, round: Round) -> dict[int, float]:
-        return _draw(self._by_size, round)
+        return self._by_size.draw(round)
 
 
 class ClusteredBySimilarity(Sampler):
@@ -93,7 +93,7 @@ class ClusteredBySimilarity(Sampler):
                 f"{type(run.plan.aggregator).__name__} has none. Choose another sampler or aggregator."
             )
         _check_pairs(run.plan.clients)
-        self._by_size, self._clients = _first_draws(run.plan), run.plan.clients
+        self._by_size, self._clients = _Urns(_first_draws(run.plan)), run.plan.clients
         self._distances = condensed.zeros(self._clients)
         self._known: set[int] = set()
         self._changed: set[int] = set()
@@ -107,9 +107,9 @@ class ClusteredBySimilarity(Sampler):
         refresh(self._distances, changed, known, lambda client: store.get(client, _PART), self.distance)
         self._changed.clear()
         if not known:
-            return _draw(self._by_size, round)
+            return self._by_size.draw(round)
         draws = draws_by_distance(plan.sizes, plan.clients_per_round, self._distances, self.linkage_input)
-        return _draw(draws, round)
+        return _Urns(draws).draw(round)
 
     def on_update(self, update: Update, round: Round) -> None:
         self._changed.add(update.client)
@@ -152,12 +152,20 @@ def _first_draws(plan: Plan) -> Draws:
     return draws
 
 
-def _draw(draws: Draws, round: Round) -> dict[int, float]:
-    m, total = len(draws), sum(draws[0].values())
-    spread = sum(mass * (total - mass) for draw in draws for mass in draw.values())
-    round.log("sampling/weight_variance", spread / (m * total) ** 2)
-    drawn = [
-        list(draw)[np.searchsorted(np.cumsum(list(draw.values())), point, side="right")]
-        for draw, point in zip(draws, round.rng("sample").integers(total, size=m), strict=True)
-    ]
-    return {client: count / m for client, count in Counter(drawn).items()}
+class _Urns:
+    """Draws that are laid out once, so that drawing from them need not go over all clients."""
+
+    def __init__(self, draws: Draws) -> None:
+        self._urns = [(list(draw), np.cumsum(list(draw.values()))) for draw in draws]
+        self._total = total = sum(draws[0].values())
+        self._spread = sum(mass * (total - mass) for draw in draws for mass in draw.values())
+
+    def draw(self, round: Round) -> dict[int, float]:
+        m = len(self._urns)
+        round.log("sampling/weight_variance", self._spread / (m * self._total) ** 2)
+        points = round.rng("sample").integers(self._total, size=m)
+        drawn = [
+            clients[np.searchsorted(masses, point, side="right")]
+            for (clients, masses), point in zip(self._urns, points, strict=True)
+        ]
+        return {client: count / m for client, count in Counter(drawn).items()}

@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-import numpy as np
+from flight.core import Round
+from flight.samplers.population import BySize
 
-from flight.core import Round, Sampler
 
-
-class Multinomial(Sampler):
+class Multinomial(BySize):
     """Independent draws, each in proportion to the clients' sizes. Every draw has the same weight.
 
     A client that is drawn twice trains once and counts twice.
@@ -15,7 +14,9 @@ class Multinomial(Sampler):
 
     def sample(self, round: Round) -> dict[int, float]:
         plan = round.run.plan
-        m, shares = plan.clients_per_round, np.array(plan.sizes) / sum(plan.sizes)
-        round.log("sampling/weight_variance", (shares * (1 - shares)).sum() / m)
-        drawn = round.rng("sample").choice(plan.clients, m, p=shares).tolist()
+        m, population = plan.clients_per_round, self._clients_of(plan)
+        round.log("sampling/weight_variance", population.draw_variance / m)
+        drawn = population.cumulative_shares.searchsorted(
+            round.rng("sample").random(m), side="right"
+        ).tolist()
         return {client: count / m for client, count in Counter(drawn).items()}

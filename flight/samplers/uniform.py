@@ -1,10 +1,13 @@
 """The usual choice of clients."""
 
-from flight.core import Round, Sampler
+import numpy as np
+
+from flight.core import Round
 from flight.errors import check_flag
+from flight.samplers.population import BySize
 
 
-class Uniform(Sampler):
+class Uniform(BySize):
     """Distinct clients, all equally likely, weighted by their share of the cohort's examples.
 
     That is biased when sizes differ. With `unbiased`, a weight is the client's share of all examples over its
@@ -15,15 +18,24 @@ class Uniform(Sampler):
         check_flag("sampler.unbiased", unbiased)
         self.unbiased = unbiased
 
+    @property
+    def skips_busy_clients(self) -> bool:  # type: ignore[override]
+        return not self.unbiased  # whose weights assume that all clients can be drawn
+
     def sample(self, round: Round) -> dict[int, float]:
         plan = round.run.plan
-        drawn = round.rng("sample").choice(plan.clients, plan.clients_per_round, replace=False).tolist()
+        population, busy = self._clients_of(plan), np.array(sorted(plan.aggregator.busy_clients()), dtype=int)
+        places = round.rng("sample").choice(
+            plan.clients - len(busy), plan.clients_per_round - len(busy), replace=False
+        )
+        # From a place among the idle clients to an id, without listing them.
+        drawn = (places + np.searchsorted(busy - np.arange(len(busy)), places, side="right")).tolist()
         if self.unbiased:
-            total = sum(plan.sizes) * plan.clients_per_round / plan.clients
+            total = population.examples * plan.clients_per_round / plan.clients
         else:
             total = sum(plan.sizes[client] for client in drawn)
         spare = plan.clients / plan.clients_per_round - 1
-        if self.unbiased or not spare or min(plan.sizes) == max(plan.sizes):  # otherwise no closed form
-            squares = sum(size**2 for size in plan.sizes) / sum(plan.sizes) ** 2
-            round.log("sampling/weight_variance", spare * squares)
+        has_closed_form = self.unbiased or not spare or population.all_equal
+        if has_closed_form and not plan.aggregator.asynchronous:
+            round.log("sampling/weight_variance", spare * population.concentration)
         return {client: plan.sizes[client] / total for client in drawn}

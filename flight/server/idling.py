@@ -76,7 +76,7 @@ class Movement:
         if self._delta_moved:
             return (
                 f"{type(self._run.plan.aggregator).__name__} skipped it, or took a step of zero, although clients "
-                f"had trained. It got {len(round.accepted)} of {len(round.cohort)} clients' updates: "
+                f"had trained. It got {len(round.accepted)} of {len(round.present)} clients' updates: "
                 "check that it needs no more in a round, and that their weights and its own rate are above zero."
             )
         if self._rates == {0}:

@@ -3,10 +3,16 @@
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import filterfalse
 
-from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update
+import torch
+from torch import Tensor
+
+from flight.core import Aggregator, Callback, ClientRule, Round, Run, Sampler, Update, Weights
+from flight.core.callback import STAGES
 from flight.core.codec import copy_to
 from flight.core.contracts import allows
 from flight.core.finite import acceptable, is_finite
@@ -25,6 +31,12 @@ class RoundLoop:
     exclude_non_finite: bool
     _warned_of_idling = False
 
+    def __post_init__(self) -> None:
+        self.callbacks = sorted(self.callbacks, key=lambda callback: STAGES.index(callback.round_stage))
+        self._by_hook: dict[str, list[Callback]] = {}
+        self._private = any(map(_is_private, self.callbacks))
+        self._supervisors = self._having("supervise")
+
     def play(self) -> Round:
         """Play the next round. Round 0 only evaluates."""
         run = self.run
@@ -36,8 +48,7 @@ class RoundLoop:
         if due:
             self._evaluate(round)
         if round.number:
-            for callback in self.callbacks:
-                callback.on_round_end(round)
+            self._call("on_round_end", round)
         if run.stop_reason is not None and not due:  # this round has turned out to be the last
             self._evaluate(round)
         return round
@@ -60,15 +71,8 @@ class RoundLoop:
     def _train(self, round: Round) -> None:
         run, started, movement = self.run, time.perf_counter(), Movement(round, self._personal)
         round.cohort = self._sample(round)
-        for callback in self.callbacks:
-            callback.on_round_start(round)
-        updates = round.visits()
-        for callback in self.callbacks:
-            updates = callback.transform_updates(updates, round)
-        updates = self._accept(updates, round, movement)
-        weights = self.aggregator.aggregate(updates, round)
-        for _ in updates:  # clients train even if the aggregator does not look at them
-            pass
+        self._call("on_round_start", round)
+        weights = self._aggregate(self._accept(self._arrivals(round), round, movement), round)
         if weights is not None:
             if not self.exclude_non_finite and not is_finite(weights.flat):
                 raise RunError(
@@ -80,9 +84,21 @@ class RoundLoop:
             self._note_idle(round, movement.cause())
         round.log("time/round", time.perf_counter() - started)
 
+    def _having(self, hook: str) -> list[Callback]:
+        if hook not in self._by_hook:
+            self._by_hook[hook] = [each for each in self.callbacks if overrides(each, Callback, hook)]
+        return self._by_hook[hook]
+
+    def _call(self, hook: str, round: Round, *before: Update) -> None:
+        for callback in self._having(hook):
+            with ExitStack() as supervised:
+                for supervisor in self._supervisors:
+                    supervised.enter_context(supervisor.supervise(callback, round))
+                getattr(callback, hook)(*before, round)
+
     def _note_idle(self, round: Round, cause: str) -> None:
         self.run.idle_rounds.append(round.number)
-        if not self._warned_of_idling:
+        if round.present and not self._warned_of_idling:  # a round that nobody came to is no mistake
             self._warned_of_idling, place = True, f" of {self.run.folder}" if self.run.folder else ""
             warnings.warn(f"Round {round.number}{place} changed no weight: {cause}", stacklevel=2)
 
@@ -92,36 +108,81 @@ class RoundLoop:
         for client, weight in cohort.items():
             check_range(f"A client drawn by {name}", client, 0, self.run.plan.clients - 1)
             check_range(f"A weight given by {name}", weight, 0)
-        if not sum(cohort.values()):
-            raise SetupError(f"{name} gave no client any weight in round {round.number}.")
+        if not sum(cohort.values()) and (cohort or not self.sampler.may_be_empty):
+            remedy = "" if cohort else " If a round may be empty, give it `may_be_empty = True`."
+            raise SetupError(f"{name} gave no client any weight in round {round.number}.{remedy}")
+        if busy := cohort.keys() & self.aggregator.busy_clients():
+            raise SetupError(f"{name} drew client {min(busy)}, which is still at work. Use sampler=uniform.")
         return cohort
 
-    def _accept(self, updates: Iterator[Update], round: Round, movement: Movement) -> Iterator[Update]:
-        """Let the finite updates through, and keep their clients' new state."""
-        run, accepted, rejected = self.run, round.accepted, round.rejected
-        transformed = any(overrides(callback, Callback, "transform_updates") for callback in self.callbacks)
+    def _arrivals(self, round: Round) -> Iterator[Update]:
+        """The finite updates, as the callbacks leave them."""
+        updates, transforms = round.visits(), self._having("transform_updates")
+        for callback in filterfalse(_is_private, transforms):
+            updates = _counted(callback.transform_updates(updates, round), round)
+        updates = self._finite(updates, round, transformed=bool(transforms))
+        for callback in filter(_is_private, transforms):
+            updates = callback.transform_updates(updates, round)
+        return updates
+
+    def _finite(self, updates: Iterator[Update], round: Round, transformed: bool) -> Iterator[Update]:
         for update in updates:
             if transformed:  # what the engine measured may no longer hold
                 update.norm = None
-            if not acceptable(update, run.plan.initial):
-                if not self.exclude_non_finite:
-                    raise RunError(
-                        f"Client {update.client} returned NaN or infinity in round {round.number}. Lower the "
-                        "learning rate, set local.clip_norm, or leave such updates out with non_finite=exclude."
-                    )
-                rejected.append(update.client)
-                continue
+            if acceptable(update, self.run.plan.initial):
+                yield update
+            elif self.exclude_non_finite or self._private:
+                round.rejected.append(update.client)
+            else:
+                raise RunError(
+                    f"Client {update.client} returned NaN or infinity in round {round.number}. Lower the "
+                    "learning rate, set local.clip_norm, or leave such updates out with non_finite=exclude."
+                )
+
+    def _accept(self, updates: Iterator[Update], round: Round, movement: Movement) -> Iterator[Update]:
+        """Keep each client's new state as its update goes by."""
+        run, accepted, rejected = self.run, round.accepted, round.rejected
+        for update in updates:
             movement.see(update)
             if update.state or run.store.held(update.client):
                 run.store.put(update.client, OWN, update.state, copy=False)
             accepted.append(update.client)
-            for callback in self.callbacks:
-                callback.on_update(update, round)
+            self._call("on_update", round, update)
             yield update
         round.log("updates/accepted", len(accepted))
         round.log("updates/rejected", len(rejected))
         if rejected:
             round.log("updates/rejected_clients", rejected)
+
+    def _aggregate(self, updates: Iterator[Update], round: Round) -> Weights | None:
+        transforms = sorted(self._having("transform_mean"), key=_is_private, reverse=True)
+        sent, calls = round.weights, 0
+
+        def transform(delta: Tensor | None) -> Tensor | None:
+            nonlocal calls
+            calls += 1
+            _exhaust(updates)
+            if delta is None and not self._private:
+                return None
+            delta = torch.zeros_like(sent.flat) if delta is None else delta
+            for callback in transforms:
+                delta = callback.transform_mean(delta, round)
+                if not isinstance(delta, Tensor) or delta.shape != sent.flat.shape:
+                    raise SetupError(
+                        f"{type(callback).__name__}.transform_mean must return a tensor like its delta."
+                    )
+            return delta
+
+        round.mean_transform = transform
+        weights = self.aggregator.aggregate(updates, round)
+        round.mean_transform = None
+        _exhaust(updates)  # clients train even if the aggregator does not look at them
+        if transforms and (self._private or weights is not None) and (calls != 1 or weights is None):
+            raise SetupError(
+                f"{type(transforms[0]).__name__} changes the mean delta, so in every round "
+                f"{type(self.aggregator).__name__}.aggregate must call `round.transform_mean` once, and step with it."
+            )
+        return replace(weights, buffers=sent.buffers) if self._private and weights is not None else weights
 
     def _after_aggregate(self, round: Round) -> None:
         store = self.run.store
@@ -140,7 +201,22 @@ class RoundLoop:
 
     def _evaluate(self, round: Round) -> None:
         started, round.evaluating = time.perf_counter(), True
-        for callback in self.callbacks:
-            callback.on_evaluate(round)
+        self._call("on_evaluate", round)
         round.evaluating, round.evaluated = False, True
         round.log("time/evaluation", time.perf_counter() - started)
+
+
+def _is_private(callback: Callback) -> bool:
+    return callback.round_stage == "privacy"
+
+
+def _counted(updates: Iterator[Update], round: Round) -> Iterator[Update]:
+    for update in updates:
+        if update.nbytes is not None:
+            round.count_upload(update)
+        yield update
+
+
+def _exhaust(updates: Iterator[Update]) -> None:
+    for _ in updates:
+        pass

@@ -22,7 +22,7 @@ class Accounts(Callback):
         round.log("sampling/clients", list(round.cohort))
         round.log("sampling/weights", list(round.cohort.values()))
         round.log("sampling/distinct", len(round.cohort))
-        for client in round.cohort.keys() - self._classes.keys():
+        for client in [client for client in round.cohort if client not in self._classes]:
             labels = _labels(round.run.plan.data[client])
             self._classes[client] = frozenset(() if labels is None else labels.unique().tolist()) - {-1}
         if classes := frozenset().union(*(self._classes[client] for client in round.cohort)):

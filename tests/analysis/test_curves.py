@@ -38,3 +38,19 @@ def test_nothing_to_draw_is_refused(tmp_path):
     write_run(tmp_path / "run", [10, 20], status="running")
     with pytest.raises(SetupError, match="nothing to plot"):
         read_runs(tmp_path).plot()
+
+
+def test_curves_and_targets_in_simulated_time(tmp_path):
+    for seed, clock in enumerate(([0, 4, 10], [0, 6, 30])):
+        write_run(tmp_path / f"{seed}", [10, 40, 50], seed=seed, extra={"clock/total": clock})
+    write_run(tmp_path / "untrained", [12])
+    (axes,) = read_runs(tmp_path).plot(x="time").axes
+    assert [[0, 10], [5, 40], [20, 50]] in [line.get_xydata().tolist() for line in axes.lines]
+    assert axes.get_xlabel() == "simulated time (s)"
+    write_run(tmp_path / "timeless", [10, 40, 50], {"aggregator.name": "fedadam"})
+    with pytest.raises(SetupError, match="no simulated time for fedadam"):
+        read_runs(tmp_path).plot(x="time")
+    table = read_runs(tmp_path).table(target=45).markdown()
+    assert "simulated seconds to" in table
+    assert "20.00 ± 14.14" in table
+    assert "without a clock" in table

@@ -1,0 +1,32 @@
+"""Independent draws, which privacy's accounting assumes."""
+
+from flight.core import Round
+from flight.errors import check_flag
+from flight.samplers.population import BySize
+
+
+class Poisson(BySize):
+    """Each client takes part with the chance `clients_per_round` over all clients, so a round may be empty.
+
+    Args:
+        unbiased: Weight a client by its share of all examples over that chance, and not by its share of the cohort's.
+    """
+
+    may_be_empty = True
+
+    def __init__(self, unbiased: bool = False) -> None:
+        check_flag("sampler.unbiased", unbiased)
+        self.unbiased = unbiased
+
+    def sample(self, round: Round) -> dict[int, float]:
+        plan, generator = round.run.plan, round.rng("sample")
+        rate = plan.clients_per_round / plan.clients
+        # The same distribution as a coin for each client, at a cost that does not grow with their number.
+        drawn = generator.choice(plan.clients, generator.binomial(plan.clients, rate), replace=False).tolist()
+        if self.unbiased:
+            population = self._clients_of(plan)
+            total = rate * population.examples
+            round.log("sampling/weight_variance", (1 / rate - 1) * population.concentration)
+        else:
+            total = sum(plan.sizes[client] for client in drawn)
+        return {client: plan.sizes[client] / total for client in drawn}
