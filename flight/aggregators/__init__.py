@@ -3,6 +3,7 @@
 from flight.aggregators.atc import ATC
 from flight.aggregators.fedadagrad import FedAdagrad
 from flight.aggregators.fedavg import FedAvg
+from flight.aggregators.fedbuff import FedBuff
 from flight.aggregators.feddyn import FedDyn
 from flight.aggregators.fednova import FedNova
 from flight.aggregators.fedopt import FedAdam, FedAvgM
@@ -21,6 +22,7 @@ __all__ = [
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedBuff",
     "FedDyn",
     "FedNova",
     "FedProx",

@@ -11,7 +11,17 @@ from flight.analysis.experiments import Experiment, identity
 from flight.errors import SetupError, nearest
 from flight.runfolder.record import METHOD, SOURCE, is_number
 
-ORDER = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine", "partition")
+ORDER: tuple[str, ...] = (
+    "method",
+    "data",
+    "model",
+    "backbone",
+    "update",
+    "aggregator",
+    "sampler",
+    "byzantine",
+)
+ORDER += ("personal", "conditions", "compression", "privacy", "partition")
 # The defaults of these groups follow the data, the model and the backbone.
 RECIPE = ("augment.", "backbone.", "knn.", "local.", "model.")
 DRIVERS = ("data.name", "model.name", "backbone.name")

@@ -142,7 +142,7 @@ class Runs:
     def plot(
         self, metrics: str | Sequence[str] | None = None, *, columns: str | None = None, x: str = "round"
     ) -> "Figure":
-        """Draw the finished seeds' mean ± sample standard deviation against `x`, "round" or "bytes".
+        """Draw the finished seeds' mean ± sample standard deviation against `x`: "round", "bytes" or simulated "time".
 
         Evaluations among `metrics` have no curve and are passed over; if none is left, the default is drawn.
         """

@@ -1,6 +1,6 @@
 """What is fixed about a run, and what changes as it goes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,9 +22,15 @@ class WeightSource(Protocol):
     """The aggregator, as far as a run knows it."""
 
     per_client: bool
+    asynchronous: bool
+    needs_whole_deltas: bool
 
     @property
     def fewest_clients(self) -> int: ...
+
+    def busy_clients(self) -> Collection[int]: ...
+
+    def local_training(self, round: Any) -> LocalTraining: ...
 
     def weights_for(self, client: int, run: "Run") -> Weights: ...
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from flight.client.choice import choose_loop, new_engine
 from flight.client.engine import Brief
 from flight.core import Callback, Plan, Run, signals
+from flight.core.callback import check_hooks
 from flight.core.codec import copy_to
 from flight.core.contracts import BringsRules, offers
 from flight.core.hardware import choose_precision, free_bytes
@@ -110,6 +111,7 @@ class Fitting:
             rule.setup(plan)
         for callback in given.callbacks:
             callback.setup(run)
+        check_hooks(plan)
         for callback, state in zip(given.callbacks, given.fresh_states, strict=False):
             if state:
                 callback.load_state_dict(copy_to(state, self.device))

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Collapse in round")  # these enc
 
 EXPORTED = [getattr(aggregators, name) for name in aggregators.__all__]
 AGGREGATORS = [kind for kind in EXPORTED if isinstance(kind, type) and issubclass(kind, Aggregator)]
+NEED_SGD = (aggregators.FedNova, aggregators.Scaffold)
 SAMPLERS = [getattr(samplers, name) for name in samplers.__all__]
 FAULTS = [getattr(faults, name) for name in faults.__all__]
 
@@ -41,6 +42,10 @@ class Own(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+def made(kind):
+    return kind(buffer=2) if kind is aggregators.FedBuff else kind()
 
 
 def backbone():
@@ -92,16 +97,25 @@ def check(family, clients, refusal, *callbacks, **options):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("kind", AGGREGATORS)
 def test_every_aggregator_with_every_sampler(kind, sampler):
-    aggregator = kind(assign_rounds=0, contrast_weight=0) if kind is aggregators.ATC else kind()
+    aggregator = kind(assign_rounds=0, contrast_weight=0) if kind is aggregators.ATC else made(kind)
     refusal = "one global model" if kind.per_client and sampler is samplers.ClusteredBySimilarity else None
-    check("own", 27, refusal, aggregator=aggregator, sampler=sampler(), clients_per_round=9)
+    refusal = "idle" if kind.asynchronous and sampler is not samplers.Uniform else refusal
+    check(
+        "supervised" if kind in NEED_SGD else "own",
+        27,
+        refusal,
+        aggregator=aggregator,
+        sampler=sampler(),
+        clients_per_round=9,
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("kind", AGGREGATORS)
 def test_every_aggregator_with_every_model_family(kind, family):
-    aggregator = kind()
+    aggregator = made(kind)
     refusal = "trains without labels" if kind is aggregators.ATC and family in ("own", "supervised") else None
+    refusal = "plain SGD" if kind in NEED_SGD and family == "own" else refusal
     check(family, getattr(aggregator, "fewest_clients", 2), refusal, aggregator=aggregator)
 
 
@@ -117,9 +131,9 @@ def text(tmp_path_factory):
         return TextClassifier(bert, 4), LabelledSet(read_rows(write_rows(folder / "rows.jsonl", rows)), bert)
 
 
-@pytest.mark.parametrize("kind", AGGREGATORS)
+@pytest.mark.parametrize("kind", [kind for kind in AGGREGATORS if kind not in NEED_SGD])
 def test_every_aggregator_with_a_text_model(kind, text):
-    (model, data), aggregator = text, kind()
+    (model, data), aggregator = text, made(kind)
     local, clients = LocalTraining(steps=1, loop="lean"), getattr(aggregator, "fewest_clients", 2)
     result = Federation(model, [data] * clients, aggregator=aggregator, local=local, progress=False).fit(
         rounds=2

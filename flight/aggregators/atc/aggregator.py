@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from flight.aggregators.atc.mixing import circle_sizes, mix_buffers, mix_in_plac
 from flight.aggregators.atc.picture import mixing_picture
 from flight.aggregators.atc.probe import blend, complete
 from flight.aggregators.atc.rule import ORDERS, TARGETS, ATCRule
-from flight.core import Aggregator, ClientRule, Plan, Round, Run, Update, Weights
+from flight.core import Aggregator, ClientRule, LocalTraining, Plan, Round, Run, Update, Weights
 from flight.core.contracts import traits
 from flight.core.store import OWN
 from flight.core.visit import OPTIMIZER, PRIVATE
@@ -171,7 +171,8 @@ class ATC(Aggregator):
         steps = (self.assign_steps if round.number <= self._assign_rounds else None) or plan.local.steps
         by_size = self.weight_by == "size" or (self.weight_by == "examples" and not steps)
         per_example = [weight / plan.sizes[client] for client, weight in round.cohort.items()]
-        if by_size and not self._warned_of_sizes and not math.isclose(min(per_example), max(per_example)):
+        uneven = per_example and not math.isclose(min(per_example), max(per_example))
+        if by_size and uneven and not self._warned_of_sizes:
             self._warned_of_sizes = True
             logger.warning(
                 f"With aggregator.weight_by={self.weight_by}, ATC weights updates by size and ignores the "
@@ -179,16 +180,21 @@ class ATC(Aggregator):
                 "draw once. Set aggregator.weight_by=sampler."
             )
 
+    def local_training(self, round: Round) -> LocalTraining:
+        local = round.run.plan.local
+        return replace(local, **self._assign_budget()) if round.number <= self._assign_rounds else local
+
+    def _assign_budget(self) -> dict[str, Any]:
+        given = {"batch_size": self.assign_batch_size, "accumulate": self.assign_accumulate}
+        budget = {name: value for name, value in given.items() if value is not None}
+        return budget if self.assign_steps is None else {**budget, "steps": self.assign_steps, "epochs": None}
+
     def _assign(self, round: Round) -> None:
         turn = round.number - 1
         if turn and self.objective_order == "random":
             turn = int(round.rng("atc objective").integers(len(self._objectives)))
         objective = self._objectives[turn % len(self._objectives)]
-        given = {"batch_size": self.assign_batch_size, "accumulate": self.assign_accumulate}
-        budget: dict[str, int | None] = {name: value for name, value in given.items() if value is not None}
-        if self.assign_steps is not None:
-            budget |= {"steps": self.assign_steps, "epochs": None}
-        schedule = (round.number - 1, self._assign_rounds)
+        budget, schedule = self._assign_budget(), (round.number - 1, self._assign_rounds)
         for client in round.cohort:
             round.send(client, ORDERS, {"objective": objective, "budget": budget, "schedule": schedule})
         round.log("atc/stage", "assign")
@@ -230,9 +236,10 @@ class ATC(Aggregator):
 
     def _exchange(self, round: Round) -> None:
         """Have the cohort report on the probe set, and send each client what its loss compares with."""
+        present = set(round.present)
         chosen = {
-            client: partners(self._rankings[client], self._top_k[client], self.contrast_cap, round.cohort)
-            for client in round.cohort
+            client: partners(self._rankings[client], self._top_k[client], self.contrast_cap, present)
+            for client in round.present
             if client in self._rankings
         }
         wanted = {other for near, far in chosen.values() if near and far for other in near + far}
