@@ -8,7 +8,10 @@ MODES = {"max": 1, "min": -1}
 PERCENTAGES = ("top1", "balanced_accuracy", "macro_f1", "auroc")  # a classifier's scores
 VOTERS = "k"  # logged beside the scores that come from a vote of so many neighbours
 
-_OWNER = re.compile("^(global/)?((client|task)/[^/]+/|site/.+?/(?=test/|val/))?|(?<=^unseen/)site/[^/]+/")
+# The key of one site's score. A site's name may hold slashes.
+SITE = re.compile("(?P<scope>global/|(unseen/))?site/(?P<site>.+?)/(?P<score>(?(2)[^/]+|(test|val)/.+))")
+
+_OWNER = re.compile("^(global/|(client|task)/[^/]+/)")
 _LOWER = re.compile(
     r"""[a-z\d]*(loss|error)(es|s)?\d* | errs? | [nr]?r?mse | r?msle | mae | medae | [sw]?mape | mase | nll
     | b?ce | xent | cross_?entropy | perplexity | ppl | bp[bcd] | [cw]er | eer | fpr | fnr | [fk]id | lpips
@@ -44,7 +47,7 @@ def direction(key: str, declared: Mapping[str, int] | None = None) -> int:
     """1 if more is better, -1 if less is, and 0 if neither `declared` nor the name says."""
     if sign := declared_direction(key, declared or {}):
         return sign
-    own = _OWNER.sub("", key)
+    own = _pooled(key)
     for part in reversed(own.split("/")[-1 if own.startswith("eval/") else 0 :]):  # as in val/loss/total
         if (found := _of_name(part)) is not None:
             return found
@@ -53,18 +56,24 @@ def direction(key: str, declared: Mapping[str, int] | None = None) -> int:
 
 def declared_direction(key: str, declared: Mapping[str, int]) -> int:
     """The direction given for a key, which also holds for a single client's, task's or site's; or 0."""
-    return declared.get(key) or declared.get(_OWNER.sub("", key).removesuffix("_worst_site"), 0)
+    return declared.get(key) or declared.get(_pooled(key).removesuffix("_worst_site"), 0)
 
 
 def is_test_score(key: str) -> bool:
     """Whether a key is measured on test data, which must choose nothing."""
-    return bool({"test", "knn", "unseen"} & set(_OWNER.sub("", key).split("/")))
+    return bool({"test", "knn", "unseen"} & set(_pooled(key).split("/")))
 
 
 def headline(keys: Iterable[str], logged: Collection[str]) -> str | None:
     """The first of the keys that a run has logged. An encoder's `test/top1` does not pass for a classifier's."""
     by_vote = f"test/{VOTERS}" in logged
     return next((key for key in keys if key in logged and not (by_vote and key == "test/top1")), None)
+
+
+def _pooled(key: str) -> str:
+    """A key without the part that says whose score it is."""
+    site = SITE.fullmatch(key)
+    return _OWNER.sub("", (site["scope"] or "") + site["score"] if site else key)
 
 
 def _of_name(name: str) -> int | None:

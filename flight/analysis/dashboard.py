@@ -15,6 +15,11 @@ SECTIONS = {
         "Training loss": "train/loss",
         "Learning rate": "train/lr",
     },
+    "Imbalanced classes": {
+        "Balanced test accuracy (%)": "test/balanced_accuracy",
+        "Macro F1 (%)": "test/macro_f1",
+        "AUROC (%)": "test/auroc",
+    },
     "Collapse": {
         "Spread of the features": "features/spread",
         "Effective rank of the features": "features/effective_rank",

@@ -9,6 +9,7 @@ import pandas as pd
 
 from flight.analysis import measures, metrics
 from flight.analysis.labels import Labels, text
+from flight.metrics import SITE
 from flight.runfolder.record import Record, number
 
 CLIENT = re.compile(r"client/(\d+)/(.+)")
@@ -59,9 +60,21 @@ def client_history(labels: Labels, unfinished: bool) -> pd.DataFrame:
                 if value is not None and (match := CLIENT.match(key)):
                     clients[int(match[1])][match[2]] = value
             lines += [
-                line | {"round": index, "client": client} | clients[client] for client in sorted(clients)
+                line | {"round": index} | _who(run, client) | clients[client] for client in sorted(clients)
             ]
     return _frame(lines, ["round", "client"])
+
+
+def site_history(labels: Labels, unfinished: bool) -> pd.DataFrame:
+    lines = []
+    for run, line in _identified(labels, unfinished):
+        for index, row in run.rows.items():
+            sites: dict[str, dict[str, Any]] = defaultdict(dict)
+            for key, value in row.items():
+                if value is not None and (match := SITE.fullmatch(key)):
+                    sites[match["site"]][(match["scope"] or "") + match["score"]] = value
+            lines += [line | {"round": index, "site": site} | sites[site] for site in sorted(sites)]
+    return _frame(lines, ["round", "site"])
 
 
 def evaluations(labels: Labels) -> pd.DataFrame:
@@ -73,9 +86,14 @@ def evaluations(labels: Labels) -> pd.DataFrame:
             for key, value in evaluation.metrics.items():
                 match = CLIENT.match(key)
                 client, metric = (int(match[1]), match[2]) if match else (None, key)
-                lines.append(shared | {"client": client, "metric": metric, "value": number(value)})
+                lines.append(shared | _who(run, client) | {"metric": metric, "value": number(value)})
     frame = _frame(lines, ["evaluation", "round", "settings", "client", "metric", "value"])
     return frame.astype({"client": "Int64"})
+
+
+def _who(run: Record, client: int | None) -> dict[str, Any]:
+    named = client is not None and client < len(run.client_names)
+    return {"client": client} | ({"site": run.client_names[client or 0]} if named else {})
 
 
 def _identified(labels: Labels, unfinished: bool) -> Iterator[tuple[Record, dict[str, Any]]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from flight.analysis.experiments import Experiment
 from flight.errors import SetupError, nearest
-from flight.metrics import headline
+from flight.metrics import SITE, headline
 from flight.runfolder.record import Record
 
 HEADLINES = ("test/top1", "knn/top1")
@@ -30,7 +30,7 @@ def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]
     """The keys meant by `names`, or the headline scores. A key as it is logged wins over a short form."""
     runs = [run for experiment in experiments for run in experiment.runs]
     known = logged(runs) | evaluated(runs)
-    offer = f"These runs have: {', '.join(sorted(key for key in known if not key.startswith('client/')))}."
+    offer = _offer(known)
     if not names:
         # A supervised run and a self-supervised one get a column each; their scores never share one.
         wanted = {_headline(experiment) for experiment in experiments}
@@ -45,6 +45,14 @@ def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]
             raise SetupError(f"No run has a number called {name}.{nearest(name, known)} {offer}")
         keys.append(name if name in known else f"eval/{name}")
     return list(dict.fromkeys(keys))
+
+
+def _offer(known: set[str]) -> str:
+    by_site = list(filter(None, map(SITE.fullmatch, known)))
+    keys = {key for key in known if not key.startswith("client/")} - {match[0] for match in by_site}
+    keys |= {f"{match['scope'] or ''}site/<name>/{match['score']}" for match in by_site}
+    sites = f" Their sites are {', '.join(sorted({match['site'] for match in by_site}))}." if by_site else ""
+    return f"These runs have: {', '.join(sorted(keys))}.{sites}"
 
 
 def _headline(experiment: Experiment) -> str | None:

@@ -110,8 +110,15 @@ class Runs:
         return frames.history(self._labels(), unfinished)
 
     def client_history(self, unfinished: bool = False) -> pd.DataFrame:
-        """A line for each finished run, round and client that logged something in it."""
+        """A line for each finished run, round and client that logged something in it.
+
+        Where clients have names, the column `site` holds them.
+        """
         return frames.client_history(self._labels(), unfinished)
+
+    def site_history(self, unfinished: bool = False) -> pd.DataFrame:
+        """A line for each finished run, evaluated round and site, unseen ones too, with that site's scores."""
+        return frames.site_history(self._labels(), unfinished)
 
     def evaluations(self) -> pd.DataFrame:
         """A line for each number that `flight evaluate` added to a finished run, per client too."""

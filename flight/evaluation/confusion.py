@@ -13,6 +13,7 @@ from flight.data.checks import listed
 from flight.errors import SetupError
 from flight.evaluation.predictions import Counts
 from flight.files import write_atomic
+from flight.runfolder import layout
 
 
 class Confusions(Callback):
@@ -33,7 +34,7 @@ class Confusions(Callback):
     def on_evaluate(self, round: Round) -> None:
         entries, self._entries = self._entries, {}
         if round.run.folder is not None:
-            path = round.run.folder / "confusion.json"
+            path = round.run.folder / layout.CONFUSION
             if entries or path.exists():
                 write_atomic(path, json.dumps({"round": round.number, "sets": entries}) + "\n")
         lacking = [

@@ -59,10 +59,14 @@ def finetune(
     return model.eval()
 
 
-@torch.no_grad()
 def classify(model: nn.Module, images: ImageSet, device: torch.device = seeding.CPU) -> Tensor:
     """The most likely label of each image."""
+    return logits_of(model, images, device).argmax(dim=1)
+
+
+@torch.no_grad()
+def logits_of(model: nn.Module, images: ImageSet, device: torch.device) -> Tensor:
     logits = torch.cat([model(batch[0]) for batch, _ in in_order(images, BATCH, device)])
     if not logits.isfinite().all():
         raise RunError("Fine-tuning diverged: the outputs are not finite. Lower lr.")
-    return logits.argmax(dim=1)
+    return logits

@@ -37,11 +37,15 @@ def knn_predict(queries: Tensor, bank: Tensor, labels: Tensor, k: int, temperatu
     capped at the bank's size, ties go to the lowest label, and the memory used does not grow with the bank.
     """
     found = neighbours(queries, bank, k)
+    check_comparable(queries, bank)
+    return vote(*found, labels, temperature)
+
+
+def check_comparable(queries: Tensor, bank: Tensor) -> None:
     if not (_comparable(queries) and _comparable(bank)):
         raise RunError(
             "Some features, or their lengths, are not finite, so they have no neighbours. Check the encoder."
         )
-    return vote(*found, labels, temperature)
 
 
 def knn_accuracy(

@@ -33,6 +33,24 @@ def linear_predict(
     optimum: each feature is standardised by its training mean and deviation, and a small set gets
     enough epochs for `min_steps` steps. `standardize=False, min_steps=0` turns them off.
     """
+    classes, logits = linear_logits(
+        queries, features, labels, epochs, batch_size, lr, min_steps, standardize, seed
+    )
+    return classes[logits.argmax(dim=1)]
+
+
+def linear_logits(
+    queries: Tensor,
+    features: Tensor,
+    labels: Tensor,
+    epochs: int,
+    batch_size: int,
+    lr: float,
+    min_steps: int,
+    standardize: bool,
+    seed: int,
+) -> tuple[Tensor, Tensor]:
+    """The labels that occur, and each query's logits for them."""
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
     check_count("min_steps", min_steps, least=0)
@@ -50,7 +68,7 @@ def linear_predict(
     logits = torch.addmm(bias.T, queries, weight.T)
     if not logits.isfinite().all():
         raise RunError("The linear probe's outputs are not finite. Check the features, or lower lr.")
-    return classes[logits.argmax(dim=1)]
+    return classes, logits
 
 
 @torch.no_grad()

@@ -2,22 +2,37 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from flight.core import ClientRule
 from flight.core.views import augmented
-from flight.errors import check_count
+from flight.errors import check_choice, check_count
 from flight.errors.limits import check_weights
+from flight.models.balancing import BalanceClasses
 from flight.models.base import Augmentation, ImageModel, MakeOptimizer
 from flight.models.heads import width_of
 from flight.models.optimizer import Optimizer
 
 
 class Supervised(ImageModel):
-    """A backbone and a linear head under cross-entropy. With `private_head`, each client keeps its own head."""
+    """A backbone and a linear head under cross-entropy.
+
+    Args:
+        backbone: Maps images to features of the length `backbone.width`.
+        classes: The size of the head. Labels count from 0.
+        augment: Varies each training batch.
+        optimizer: Makes the optimiser from the parameters. By default plain SGD.
+        private_head: Each client keeps its own head.
+        class_weights: "balanced" weighs each class in the training loss by the inverse of its share of the
+            client's own labels, so that no count leaves a client.
+    """
 
     fastest_loop = "graph"
     compiled_methods = ("_loss", "augment")
+    class_weights: str | None = None
+    loss_weights: Tensor  # only with `class_weights`
 
     def __init__(
         self,
@@ -27,6 +42,7 @@ class Supervised(ImageModel):
         augment: Augmentation | None = None,
         optimizer: MakeOptimizer | None = None,
         private_head: bool = False,
+        class_weights: str | None = None,
     ) -> None:
         check_count("classes", classes)
         check_weights(f"classes={classes}", width_of(backbone) * classes)
@@ -35,6 +51,13 @@ class Supervised(ImageModel):
         self.head = nn.Linear(width_of(backbone), classes)
         self.classes = classes
         self.private_modules: tuple[str, ...] = ("head",) if private_head else ()
+        if class_weights is not None:
+            check_choice("model.class_weights", class_weights, ("balanced",))
+            self.class_weights = class_weights
+            self.register_buffer("loss_weights", torch.ones(classes), persistent=False)
+
+    def client_rules(self) -> list[ClientRule]:
+        return [BalanceClasses()] if self.class_weights else []
 
     def encode(self, images: Tensor) -> Tensor:
         return self.backbone(images)
@@ -49,4 +72,4 @@ class Supervised(ImageModel):
         return loss
 
     def _loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self(images), labels)
+        return F.cross_entropy(self(images), labels, self.loss_weights if self.class_weights else None)

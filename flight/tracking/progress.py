@@ -12,7 +12,14 @@ from rich.console import Console
 
 from flight.core import Callback, Round, Run, Update
 
-SHOWN = {"train/loss": ".4f", "knn/top1": ".2f", "val/top1": ".2f", "test/top1": ".2f"}
+SHOWN = {
+    "train/loss": ".4f",
+    "knn/top1": ".2f",
+    "val/top1": ".2f",
+    "test/top1": ".2f",
+    "test/balanced_accuracy": ".2f",
+    "unseen/top1": ".2f",
+}
 
 
 def scores_text(row: Mapping[str, Any]) -> str:

@@ -15,9 +15,10 @@ from flight.errors import SetupError, check_choice
 from flight.files import write_json
 from flight.runfolder import layout
 from flight.runfolder.history import BEGAN_UNDER
-from flight.runfolder.record import DIRECTIONS, TRAINED_ON
+from flight.runfolder.record import CLIENT_NAMES, DIRECTIONS, TRAINED_ON
 from flight.runfolder.settings import digest
 from flight.tracking import offline
+from flight.tracking.confusion import confusion_summary
 
 MODES = ("auto", "online", "offline", "disabled")
 MOST_CLIENTS = 100  # with more, per-client keys stay in metrics.jsonl, as they would swamp a W&B project
@@ -99,8 +100,7 @@ class WandbTracker(Callback):
         import wandb
 
         with self._guarded():
-            few = run.plan.clients <= MOST_CLIENTS
-            values = {key: value for key, value in row.items() if few or not key.startswith("client/")}
+            values = _shown(row, run)
             for path in layout.pictures(run.folder, row["round"]) if run.folder else ():
                 values[path.parent.relative_to(run.folder or "").as_posix()] = wandb.Image(str(path))
             self._session.log(values)
@@ -114,8 +114,9 @@ class WandbTracker(Callback):
         with self._guarded():
             best = run.summary.get("best")
             ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
-            copied = (DIRECTIONS, TRAINED_ON, BEGAN_UNDER)
+            copied = (DIRECTIONS, TRAINED_ON, BEGAN_UNDER, CLIENT_NAMES)
             ending |= run.idleness() | {key: run.summary[key] for key in copied if key in run.summary}
+            ending |= confusion_summary(run.folder) if run.folder and run.status == "finished" else {}
             self._session.summary.update({**ending, **({"best": best} if best else {})})
             if self.artifact and run.status == "finished" and run.folder is not None:
                 weights = run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL)
@@ -145,6 +146,20 @@ class WandbTracker(Callback):
             if session is not None:
                 with self._guarded():
                     session.finish(exit_code=1)
+
+
+def _shown(row: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    """A row without the keys of single clients or sites, if those are many."""
+    sites = {key.split("/")[1] for key in row if key.startswith("site/")}
+    unseen = {key.split("/")[2] for key in row if key.startswith("unseen/site/")}
+    counts = {
+        "client/": run.plan.clients,
+        "site/": len(sites),
+        "global/site/": len(sites),
+        "unseen/site/": len(unseen),
+    }
+    hidden = tuple(prefix for prefix, count in counts.items() if count > MOST_CLIENTS)
+    return {key: value for key, value in row.items() if not key.startswith(hidden)}
 
 
 def add_to_run(folder: Path, values: Mapping[str, Any]) -> None:

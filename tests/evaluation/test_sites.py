@@ -158,6 +158,9 @@ def test_named_clients_own_sets_are_logged_as_sites(tmp_path):
     assert_scores(row, "client/1/val", scores[1])
     assert "client/2/val/auroc" not in row
     assert json.loads((tmp_path / "confusion.json").read_text())["sets"]["val"]["sets_without"] == [2, 1, 0]
+    sites, clients = read_runs(tmp_path).site_history(), read_runs(tmp_path).client_history()
+    assert sites["site"].tolist() == clients["site"].tolist() == list("abcabc")
+    assert sites["val/top1"].tolist() == clients["val/top1"].tolist()
     assert read_runs(tmp_path).table("site/b/val/top1").frame()["mean"][0] == row["site/b/val/top1"]
 
 

@@ -117,3 +117,14 @@ def test_without_an_account_auto_is_offline_and_online_is_refused(tmp_path, monk
         tracking._resolve("online")
     (tmp_path / "netrc").write_text(f"machine api.wandb.ai login user password {'0' * 40}")
     assert tracking._resolve("auto") == "online"
+
+
+def test_the_confusion_matrix_recall_and_clients_names_reach_the_summary(tmp_path):
+    run(tmp_path, rounds=1, class_names=["cat", "$dog$", "elk"], client_names=["a", "b", "c"])
+    entry = json.loads((tmp_path / "confusion.json").read_text())["sets"]["test"]
+    updates = (item for record in of_kind(tmp_path, "summary") for item in record.update)
+    summary = {item.key: json.loads(item.value_json) for item in updates}
+    assert summary["class_recall/test"] == dict(zip(["cat", "$dog$", "elk"], entry["recall"], strict=True))
+    assert (summary["confusion_counts/test"], summary["client_names"]) == (entry["matrix"], ["a", "b", "c"])
+    assert summary["confusion/test"]["_type"] == "image-file"
+    assert list(tmp_path.glob(f"wandb/offline-run-*/files/{summary['confusion/test']['path']}"))

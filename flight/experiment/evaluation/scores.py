@@ -6,6 +6,8 @@ from typing import Any
 
 from flight.core.hardware import Hardware
 from flight.data import ImageData
+from flight.data.checks import listed
+from flight.evaluation.confusion import summed
 from flight.evaluation.encoders import SavedEncoder
 from flight.evaluation.knn import outvoted
 from flight.evaluation.protocols import score
@@ -14,6 +16,7 @@ from flight.experiment.evaluation.plan import EvaluationPlan
 from flight.experiment.evaluation.seen import Seen
 from flight.experiment.evaluation.settings import Request
 from flight.experiment.evaluation.stored import saved_encoder
+from flight.metrics import PERCENTAGES
 from flight.runfolder.layout import encoder_files
 from flight.runfolder.record import TRAINED_ON, Record
 
@@ -59,19 +62,26 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
     if plan.transfer:
         details["report"] = [line for line in data.report if not line.lstrip().startswith(_WARNING)]
 
-    scores: dict[int | None, float] = {}
-    known: dict[tuple[str, Task], float] = {}  # clients with private heads share one backbone
+    scores, counts = {}, []
+    known: dict[tuple[str, Task], Any] = {}  # clients with private heads share one backbone
     with hardware.applied(device):
         for client, task in tasks.items():
             encoder = encoder_of(client)
             if (key := (encoder.fingerprint(), task)) not in known:
                 known[key] = score(encoder, *task, plan.protocol, plan.options, plan.seed, device)
-            scores[client] = known[key]
+            scores[client], own = known[key]
+            counts += [own] if own else []
+    if counts:
+        details["confusion"] = summed(counts, data.classes or None)
+        if absent := details["confusion"]["absent"]:
+            details["warnings"].append(
+                f"classes with no test image are left out of balanced_accuracy, macro_f1 and auroc: {listed(absent)}"
+            )
     return {
         "protocol": plan.protocol,
         "round": plan.round,
         "settings": plan.settings,
-        "metrics": _metrics(f"eval/{plan.name}/top1", scores),
+        "metrics": _metrics(f"eval/{plan.name}", scores),
         "details": details,
     }
 
@@ -96,9 +106,13 @@ def _warnings(plan: EvaluationPlan, data: ImageData, tasks: list[Task], details:
     return found
 
 
-def _metrics(key: str, scores: dict[int | None, float]) -> dict[str, float]:
-    if None in scores:
-        return {key: scores[None]}
-    values = list(scores.values())
-    overall = {key: fmean(values), f"{key}_std": pstdev(values), f"{key}_worst": min(values)}
-    return overall | {f"client/{client}/{key}": value for client, value in scores.items()}
+def _metrics(prefix: str, scores: dict[int | None, dict[str, float]]) -> dict[str, float]:
+    metrics = {}
+    for name in PERCENTAGES:
+        key, values = f"{prefix}/{name}", {client: own[name] for client, own in scores.items() if name in own}
+        if None in values:
+            metrics[key] = values[None]
+        elif column := list(values.values()):
+            metrics |= {key: fmean(column), f"{key}_std": pstdev(column), f"{key}_worst": min(column)}
+            metrics |= {f"client/{client}/{key}": value for client, value in values.items()}
+    return metrics

@@ -49,7 +49,9 @@ def runs(originals, tmp_path):
 def tasks(monkeypatch):
     """Records the (labelled, tested) images of every score, and computes none."""
     seen = []
-    monkeypatch.setattr(evaluate_scores, "score", lambda _, *task: seen.append(task[:2]) or 50.0)
+    monkeypatch.setattr(
+        evaluate_scores, "score", lambda _, *task: seen.append(task[:2]) or ({"top1": 50.0}, None)
+    )
     return seen
 
 
