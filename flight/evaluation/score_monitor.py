@@ -125,7 +125,7 @@ class CommonScores(ScoreMonitor):
         plan = round.run.plan
         if plan.personal:
             self._score_clients(round)
-        if not plan.personal or has_global_model(plan):
+        if plan.has_global:
             self._score_global(round, "global/" if plan.personal else "")
 
     def _score_global(self, round: Round, scope: str) -> None:
@@ -161,14 +161,10 @@ class OwnScores(ScoreMonitor):
         answers = self._heeded(round.query(probe, clients, (None, None)), round.run)
         self._log_clients(round, answers)
         self._log_sites(round, {name: [answers[own]] for name, own in probe.owners.items() if own in answers})
-        if plan.personal and has_global_model(plan) and not probe.scorer.by_knn(plan.model):
+        if plan.personal and plan.has_global and not probe.scorer.by_knn(plan.model):
             shared = list(round.share_out(probe, [(client, None) for client in clients]))
             self._log_mean(round, f"global/{self._prefix}", shared)
             self._log_spread(round, f"global/{self._prefix}", shared)
-
-
-def has_global_model(plan: Any) -> bool:
-    return not plan.personal
 
 
 def means_of(marks: Iterable[Marks]) -> dict[str, float]:

@@ -36,31 +36,32 @@ class UnseenScores(ScoreMonitor):
 
     def setup(self, run: Run) -> None:
         probe, plan = self._probe, run.plan
-        probe.adapting = [rule for rule in plan.rules if overrides(rule, ClientRule, "adapt")]
+        adapting = list(filter(_adapts, plan.rules))
+        probe.adapting = (
+            [rule for rule in plan.rules if rule in adapting or overrides(rule, ClientRule, "adapt")]
+            if adapting
+            else []
+        )
         votes = probe.scorer.by_knn(plan.model) and probe.scorer.bank is None
         probe.scorer.check(plan.model)
         for index, (name, adaptation, tested) in enumerate(self._clients):
             who = f"The unseen client {index if name is None else name}"
             if not len(tested):
                 raise SetupError(f"{who} has an empty test set. Give it examples, or leave it out.")
-            if (probe.adapting or votes) and (adaptation is None or not len(adaptation)):
-                use = (
-                    "as the kNN bank, or give knn_data"
-                    if votes
-                    else f"for {type(probe.adapting[0]).__name__}"
-                )
+            if (adapting or votes) and (adaptation is None or not len(adaptation)):
+                use = "as the kNN bank, or give knn_data" if votes else f"for {type(adapting[0]).__name__}"
                 raise SetupError(f"{who} has no adaptation set. Give it one {use}.")
-            if probe.adapting and (count := int(np.isin(*places([tested], [adaptation])).sum())):
+            if adapting and (count := int(np.isin(*places([tested], [adaptation])).sum())):
                 warnings.warn(
                     f"{who} adapts on {count} of its {len(tested)} test examples, which flatters unseen/... "
                     "Keep the two sets apart.",
                     stacklevel=2,
                 )
-        kept = named_tensors(plan.model).keys() - plan.initial.keys() - auxiliary_names(plan.model)
-        if kept - plan.frozen and not probe.adapting and not plan.aggregator.per_client:
+        if not (plan.has_global or adapting or plan.aggregator.per_client):
+            kept = named_tensors(plan.model).keys() - plan.initial.keys() - auxiliary_names(plan.model)
             warnings.warn(
-                f"Unseen clients are scored with untrained values of {min(kept)} and whatever else clients keep to "
-                "themselves. Under a personal rule, such as FedPer or FedBN, they would train these first.",
+                f"Unseen clients are scored with untrained values of {min(kept - plan.frozen)} and whatever else "
+                "clients keep to themselves. Under a personal rule, such as FedPer, they would train these first.",
                 stacklevel=2,
             )
         super().setup(run)
@@ -89,6 +90,15 @@ class UnseenScores(ScoreMonitor):
         self._confusions.add("unseen", [answer["counts"] for answers in asked for answer in answers])
 
 
+def _adapts(rule: ClientRule) -> bool:
+    """A rule that has a `personalize` and denies that it `personalizes` only prepares the model for another."""
+    return (
+        rule.personalizes
+        if overrides(rule, ClientRule, "personalize")
+        else overrides(rule, ClientRule, "adapt")
+    )
+
+
 class _Adapting(Probe):
     def __init__(self, scorer: Scorer, clients: Sequence[Unseen]) -> None:
         super().__init__(scorer, [Sets([tested]) for *_, tested in clients])
@@ -99,5 +109,4 @@ class _Adapting(Probe):
         visit.data = place(self.adaptation[visit.messages["query"][0]], visit.device)
         for rule in self.adapting:
             rule.adapt(model, visit)
-            model.eval()
         return super().on_query(model, visit)

@@ -1,6 +1,7 @@
 """Scores site by site, of unseen clients, and for imbalanced classes."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from flight.evaluation.predictions import Predictions
 from flight.functional import knn_predict
 from flight.metrics import direction
 from flight.models import Backbone, Supervised
+from flight.rules import Ditto, FedBN, FedPer, FedRep, FineTune
 from tests.tiny import (
     Net,
     assert_same,
@@ -191,6 +193,53 @@ def test_unseen_clients_get_plain_means_and_change_no_weight():
     plain = federation(Net(dropout=0.5)).fit(2)
     assert_same(copied(result.model), copied(plain.model))
     assert row["bytes/total"] == plain.metrics["bytes/total"].iloc[-1]
+
+
+def descended(model, data, steps, names):
+    model = deepcopy(model)
+    optimizer = torch.optim.SGD([p for name, p in model.named_parameters() if name.startswith(names)], lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model.training_step(data.tensors, 0).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_fine_tuning_adapts_the_unseen_and_keeps_a_global_score(workers):
+    own, tested, held = points(4, 30), points(40, 31), [points(20, 40 + client) for client in range(3)]
+    options = {
+        "test_data": SITES,
+        "validation_data": held,
+        "unseen_data": [(own, tested), (points(4), tested)],
+    }
+    result = federation(rules=[FineTune(epochs=3)], workers=workers, **options).fit(1)
+    row, adapted = result.metrics.iloc[-1], [descended(result.model, d, 3, "") for d in (own, points(4))]
+    assert_scores(row, "unseen", mean([expected(model, tested) for model in adapted]))
+    assert_scores(row, "global/test", expected(result.model, *SITES.values()))
+    assert_scores(row, "global/site/oslo/test", expected(result.model, SITES["oslo"]))
+    assert_scores(row, "global/val", mean([expected(result.model, data) for data in held]))
+    assert_scores(row, "val", mean([expected(result.client_model(c), held[c]) for c in range(3)]))
+
+
+def test_an_unseen_client_trains_its_private_head_from_the_initial_one():
+    own, tested = points(4, 30), points(40, 31)
+    result = federation(rules=[FedPer()], unseen_data=[(own, tested)], test_data=tested).fit(2)
+    model = result.client_model(0)
+    model.head = Net().head
+    loss = descended(model, own, 1, "head").training_step(tested.tensors, 0)
+    assert result.metrics["unseen/loss"].iloc[-1] == pytest.approx(loss.item())
+    assert "global/test/top1" not in result.metrics
+
+
+@pytest.mark.parametrize("rule", [FedBN, FedPer, FedRep, Ditto, FineTune])
+def test_adapting_changes_no_clients_model_and_needs_data(rule):
+    def run(**options):
+        return federation(Net(norm=True, dropout=0.5), rules=[rule()], **options).fit(2)
+
+    assert_same(*(copied(run(unseen_data=u).client_model(0)) for u in (None, [(points(9, 5), points(9, 6))])))
+    with pytest.raises(SetupError, match=f"no adaptation set. Give it one for {rule.__name__}"):
+        run(unseen_data=[(None, points(9, 6))])
 
 
 def test_without_a_global_model_every_clients_model_meets_the_unseen():

@@ -10,6 +10,7 @@ import flight
 from flight import SetupError
 from flight.data import ImageSet
 from flight.models import Backbone, Supervised
+from flight.rules import FineTune
 from tests.tiny import federation, images, stored
 
 LABELS = [[0] * 9 + [1] * 2 + [2], [2] * 10 + [0] * 2]
@@ -51,6 +52,20 @@ def test_each_client_weighs_its_classes_as_scikit_learn_does(local, make, tmp_pa
     first, second = (stepped(classifier(), skewed(12, client), 4).head.weight for client in range(2))
     torch.testing.assert_close(trained.head.weight, (first + second) / 2)
     assert not stored(tmp_path)["clients"]
+
+
+def test_fine_tuning_is_weighted_too_and_weights_alone_adapt_nobody():
+    tested, options = images(30, 5), {"make": skewed, "sizes": [12, 12], "local": {"batch_size": 12}}
+    result = federation(
+        classifier(), rules=[FineTune(3)], unseen_data=[(skewed(12, 1), tested)], **options
+    ).fit(0)
+    tuned, (inputs, labels) = (
+        stepped(classifier(), skewed(12, 1), 3).eval(),
+        tested.get_batch(torch.arange(30)),
+    )
+    torch.testing.assert_close(result.client_model(1).head.weight, tuned.head.weight)
+    assert result.metrics["unseen/loss"][0] == pytest.approx(F.cross_entropy(tuned(inputs), labels).item())
+    assert "unseen/top1" in federation(classifier(), unseen_data=[(None, tested)], **options).fit(0).metrics
 
 
 def test_the_setting_reaches_the_model_and_a_misspelt_one_is_refused():
