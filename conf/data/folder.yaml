@@ -6,7 +6,7 @@ test_limit: null  # keep this many test images, stratified and the same for ever
 size: null  # side in pixels; null is the images' own if all are one square of up to 128, else 64
 channels: null  # 1 or 3; null is 3
 cache: null  # null is $FLIGHT_CACHE, else ~/.cache/flight
-test_split: auto  # test or val; auto is test if there is one, else val
+test_split: auto  # test or val; auto is test if there is one, else val; none uses neither
 test_fraction: 0.2  # held out of each class when there is no labelled test split
 labelled_root: null  # a labelled folder or manifest that scores unlabelled training
 labelled_layout: auto  # the layout of that folder

@@ -46,6 +46,11 @@ class Span(NamedTuple):
     black: float
     white: float
 
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """The values as floats from 0 to 255."""
+        scaled = (values.astype(np.float32) - self.black) * (255 / (self.white - self.black))
+        return scaled.clip(0, 255, out=scaled)
+
 
 class Decoded(NamedTuple):
     pixels: bytes
@@ -71,7 +76,7 @@ def decode(file: BinaryIO, form: Form, formats: list[str]) -> Decoded:
     span = None
     if low_bytes is not None or image.mode[0] in "IF":
         image, span = _eight_bits(image, low_bytes, form)
-    image = _opaque(image, form.background)
+    image = opaque(image, form.background)
     if turn is not None:
         image = image.transpose(turn)
     return Decoded(fitted(image, form), image.size, span, more_frames)
@@ -111,10 +116,10 @@ def _eight_bits(image: Image.Image, low_bytes: np.ndarray | None, form: Form) ->
     )
     if not np.isfinite(span).all():
         raise ValueError("it holds NaN or infinite values")
-    scaled = (values.astype(np.float32) - span.black) * (255 / (span.white - span.black))
+    scaled = span.scaled(values)
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         scaled = 255 - scaled  # zero is white here, which Pillow heeds only up to 8 bits
-    result = Image.fromarray(scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8))
+    result = Image.fromarray(scaled.round(out=scaled).astype(np.uint8))
     if image.mode == "RGBA":
         result.putalpha(image.getchannel("A"))
     elif "transparency" in image.info:
@@ -123,7 +128,7 @@ def _eight_bits(image: Image.Image, low_bytes: np.ndarray | None, form: Form) ->
     return result, span
 
 
-def _opaque(image: Image.Image, background: str) -> Image.Image:
+def opaque(image: Image.Image, background: str) -> Image.Image:
     """The image in mode L or RGB."""
     if image.has_transparency_data:
         under = Image.new("RGB", image.size, background)

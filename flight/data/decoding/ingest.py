@@ -27,6 +27,7 @@ from flight.errors import SetupError
 LARGEST_OWN_SIZE = 128
 DEFAULT_SIZE = 64
 MAX_THREADS = 8
+MISSING, NO_FILE = "the file is missing", "not a file"
 _SMALL_FILE_BYTES = 2**20
 _LASTING_ERRORS = (
     None,
@@ -56,10 +57,10 @@ def ingest(base: Path, files: list[str], form: Form, cache: Path) -> tuple[Pixel
             facts = _write(writer, paths, replace(form, size=own), only_own=True) if own else None
             return facts or _write(writer, paths, replace(form, size=form.size or DEFAULT_SIZE)) or {}
 
-    return cached(cache, [str(base), asdict(form)], _version(paths), build)
+    return cached(cache, [str(base), asdict(form)], version_of(paths), build)
 
 
-def _version(paths: list[str]) -> str:
+def version_of(paths: list[str]) -> str:
     """The time of the last status change catches a replacement that keeps the size and the date."""
     digest = hashlib.sha256()
     for path in paths:
@@ -140,7 +141,7 @@ def _read(path: str, form: Form, formats: list[str]) -> Decoded | str:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            return "not a file"
+            return NO_FILE
         if not status.st_size:
             return "the file is empty"
         with open(path, "rb") as file:
@@ -148,7 +149,7 @@ def _read(path: str, form: Form, formats: list[str]) -> Decoded | str:
                 io.BytesIO(file.read()) if status.st_size < _SMALL_FILE_BYTES else file, form, formats
             )
     except FileNotFoundError:
-        return "the file is missing"
+        return MISSING
     except UnidentifiedImageError:
         return "not an image of a supported type"
     except Image.DecompressionBombError:

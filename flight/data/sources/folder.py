@@ -1,22 +1,19 @@
 """A tree of folders as a listing of images."""
 
 from collections import Counter
-from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from flight.data.checks import composed, listed, printable
 from flight.data.sources.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
 from flight.data.sources.listing import Entry, Listing, split_named, splits_within
+from flight.data.sources.meanings import meanings_of, names_at, split_folders
 from flight.data.sources.scan import scan
 from flight.errors import SetupError
-
-# The label, site and split of the images in one folder.
-Meaning = tuple[str | None, str | None, str]
 
 
 def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") -> Listing:
     """List the images under `root`. Folders deeper than the layout belong to the folder above them."""
-    declared = None if layout == "auto" else parse_layout(layout, setting)
     found = scan(root)
     kinds = listed(f"{count} {suffix}" for suffix, count in sorted(found.unsupported.items()))
     if not found.images:
@@ -24,12 +21,17 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
         raise SetupError(f"{printable(root)} holds no image of a supported type. {remedy}")
     parents = [file.rpartition("/")[0] for file in found.images]
     folders = {parent: tuple(composed(parent).split("/")) if parent else () for parent in set(parents)}
-    levels = detect_layout(folders.values(), setting) if declared is None else declared
-    meanings = _meanings(folders.values(), levels)
+    paths, example = set(folders.values()), f" One image is {printable(found.images[0])}."
+    declared = None if layout == "auto" else parse_layout(layout, setting, set().union(*paths))
+    try:
+        levels = _detected(paths, setting) if declared is None else declared
+    except SetupError as error:
+        raise SetupError(f"{error}{example}") from None
+    meanings, notes = meanings_of(paths, levels)
 
     entries, outside = [], []
     for file, parent in zip(found.images, parents, strict=True):
-        if meaning := meanings[folders[parent]]:
+        if meaning := meanings.get(folders[parent]):
             entries.append(Entry(file, *meaning))
         else:
             outside.append(file)
@@ -41,9 +43,14 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
 
     sites = {entry.site for entry in entries if entry.site}
     for kind, names in (("classes", {entry.label for entry in entries if entry.label}), ("sites", sites)):
-        _refuse_splits(names, kind, f"{setting}={spelt(levels)}", detected=declared is None)
+        _refuse_splits(names, kind, f"{setting}={spelt(levels)}")
     # A test split that is kept by class alone shows which level holds the classes.
-    settled = declared is not None or not sites or any(entry.label and not entry.site for entry in entries)
+    settled = (
+        declared is not None
+        or not sites
+        or "class" not in levels
+        or any(entry.label and not entry.site for entry in entries)
+    )
 
     splits = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{splits[split]} {split}" for split in ("train", "val", "test") if splits[split])
@@ -51,6 +58,7 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
         f"Data: {printable(root)}",
         f"Layout: {spelt(levels)} ({'detected' if declared is None else 'declared'}), {len(entries)} images"
         + (f": {counts}" if "split" in levels else ""),
+        *notes,
     ]
     if outside:
         report.append(
@@ -68,39 +76,56 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
         "unsupported": dict(found.unsupported),
         "ignored": found.ignored,
     }
-    return Listing(root, entries, report, record, None if settled else site_doubt(levels, sites, setting))
+    doubt = None if settled else site_doubt(levels, sites, setting)
+    return Listing(root, entries, report, record, doubt and doubt + example)
 
 
-def _refuse_splits(names: set[str], kind: str, layout: str, detected: bool) -> None:
+def _refuse_splits(names: set[str], kind: str, layout: str) -> None:
     """Splits that pass for classes or sites would put the test images among the training images."""
     if len(names) > 1 and all(map(split_named, names)):
         raise SetupError(f"{layout} would make {kind} of {listed(sorted(names))}. Call them split.")
-    hints = [splits_within(name) for name in names]
-    if detected and len(names) > 1 and all(hints) and len(set().union(*hints)) > 1:
-        raise SetupError(
-            f"The layout of the folders is ambiguous: {listed(sorted(names))} look like splits. "
-            f"Rename them train, val and test if they are, or set {layout} if they are {kind}."
-        )
 
 
-def _meanings(folders: Collection[Folders], layout: Layout) -> dict[Folders, Meaning | None]:
-    meanings = {path: _meaning(path, layout) for path in folders}
-    if "split" in layout and layout[layout.index("split") :] == ("split", "site", "class"):
-        # The training images may be kept by site, and the test images by class alone.
-        trained = [meaning for meaning in meanings.values() if meaning and meaning[2] == "train"]
-        classes = {label for label, _, _ in trained} - {site for _, site, _ in trained} - {None}
-        known = [meaning for meaning in meanings.values() if meaning and meaning[2] != "train"]
-        pooled = {split for _, site, split in known if site in classes}
-        for path, meaning in meanings.items():
-            if meaning and meaning[2] in pooled:
-                meanings[path] = (meaning[1], None, meaning[2])
-    return meanings
+def _detected(folders: set[Folders], setting: str) -> Layout:
+    """Folders that only resemble splits, such as seg_train, count as such where there is no other reading."""
+    resembling = _with_split_names(folders, setting)
+    offer = (
+        f"Set {setting}={spelt(resembling)} if they are"
+        if resembling
+        else "Rename them train, val and test if they are"
+    )
+    try:
+        levels = detect_layout(folders, setting)
+    except SetupError:
+        if resembling and "class" in resembling and "site" not in resembling:
+            return resembling
+        raise
+    for level, kind in (("class", "classes"), ("site", "sites")):
+        names = names_at(folders, levels, level)
+        hints = [splits_within(name) for name in names]
+        if (
+            len(names) > 1
+            and all(hints)
+            and len(set().union(*hints)) > 1
+            and not all(map(split_named, names))
+        ):
+            raise SetupError(
+                f"The layout of the folders is ambiguous: {listed(sorted(names))} look like splits. "
+                f"{offer}, or set {setting}={spelt(levels)} if they are {kind}."
+            )
+    return levels
 
 
-def _meaning(path: Folders, layout: Layout) -> Meaning | None:
-    """None for images that lack a split, or for training images that lack a site."""
-    names = dict(zip(layout, path, strict=False))
-    split = split_named(names.get("split", "")) if "split" in layout else "train"
-    if split is None or (split == "train" and "site" in layout and "site" not in names):
-        return None
-    return names.get("class"), names.get("site"), split
+def _with_split_names(folders: set[Folders], setting: str) -> Layout | None:
+    """The layout if the first folders that resemble splits, one for each, had those splits' names."""
+    for depth in range(max(map(len, folders))):
+        splits = split_folders({path[depth] for path in folders if len(path) > depth})
+        if "train" in splits.values() and len(splits) == len(set(splits.values())) > 1:
+            renamed = [
+                tuple(splits.get(name, name) if at == depth else name for at, name in enumerate(path))
+                for path in folders
+            ]
+            with suppress(SetupError):
+                layout = detect_layout(renamed, setting)
+                return layout if layout[depth : depth + 1] == ("split",) else None
+    return None

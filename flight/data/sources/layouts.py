@@ -3,8 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from itertools import zip_longest
 
-from flight.data.checks import listed
+from flight.data.checks import composed, listed
 from flight.data.sources.listing import split_named
 from flight.errors import SetupError
 
@@ -15,14 +16,19 @@ LEVELS = ("split", "site", "class", "any")
 _SITE = re.compile(r"(site|client|hospital|clinic|cent(er|re)|device|user|node)([-_ ]?\d+|[-_ ]\w)", re.I)
 _SITE_FIRST = re.compile(r"(site|client|hospital|clinic|cent(er|re))(\w|[-_ ].+)", re.I)
 _BATCH = re.compile(r"(batch|part|day|run|fold|session)[-_ ]?\d+|(19|20)\d\d([-_]\d\d){0,2}", re.I)
+_ASIDE = re.compile(r".*(unlabel|pred).*", re.I)
+_IMAGES = re.compile(r"images?|imgs?", re.I)
+_MASKS = re.compile(r"(lung[-_ ])?(mask|segmentation|annotation|ground[-_ ]?truth|label)s?", re.I)
 
 
-def parse_layout(text: object, setting: str) -> Layout:
-    levels = () if text == "flat" else tuple(str(text).split("/"))
-    if set(levels) - set(LEVELS) or any(levels.count(level) > 1 for level in LEVELS[:3]):
+def parse_layout(text: object, setting: str, names: Collection[str] = ()) -> Layout:
+    """A level may also be one of the folders' `names`, and then takes only the folders of that name."""
+    levels = () if text == "flat" else tuple(composed(str(text)).split("/"))
+    if set(levels) - {*LEVELS, *names} or any(levels.count(level) > 1 for level in LEVELS[:3]):
         raise SetupError(
             f"{setting}={text}: use auto, flat, or the folder levels from the top, such as class, "
-            "split/class, site/class or site. A level called any is passed over."
+            "split/class, site/class or site. A level called any is passed over, and one with a "
+            "folder's name, as in class/images, leaves the other folders there out."
         )
     return levels
 
@@ -56,6 +62,19 @@ def site_doubt(layout: Layout, sites: Collection[str], setting: str) -> str | No
     )
 
 
+def _is_unsorted(name: str, folders: set[Folders], trained: set[Folders], splits: int) -> bool:
+    """Whether a folder beside the splits is a heap of images, such as `unlabeled`, where they have classes."""
+    (first, *more), known = (path for path in folders if path[0] == name), set().union(*trained)
+    heap = not more and known.isdisjoint(first)
+    return heap and len(trained) > 1 and (splits > 1 or bool(_ASIDE.fullmatch(name)))
+
+
+def _split_offer(trained: set[Folders]) -> str:
+    """The levels from the splits down to the first at which the training folders differ."""
+    depth = next((at for at, names in enumerate(zip_longest(*trained)) if len(set(names)) > 1), 0)
+    return "split" if trained == {()} else f"split/{'any/' * depth}class"
+
+
 class _Detector:
     def __init__(self, setting: str) -> None:
         self.setting = setting
@@ -76,13 +95,14 @@ class _Detector:
                 {guess: "to go by the folders", "": "to use every image without a label"},
             )
         if "split" not in above and (splits := [name for name in tops if split_named(name)]):
-            if others := [name for name in tops if name not in splits]:
+            trained = {path[1:] for path in folders if split_named(path[0]) == "train"}
+            others = [name for name in tops if name not in splits]
+            if not all(_is_unsorted(name, folders, trained, len(splits)) for name in others):
                 raise self.ambiguous(
                     f"split names ({listed(splits)}) stand beside other folders ({listed(others)})",
                     above,
-                    {"split/class": "to leave the others out", "class": "if all are classes"},
+                    {_split_offer(trained): "to leave the others out", "class": "if all are classes"},
                 )
-            trained = {path[1:] for path in folders if split_named(path[0]) == "train"}
             # Unlabelled training images may come with labelled test images.
             return self.detect(trained if trained - {()} else below - {()}, (*above, "split"))
         if len(tops) == 1 and not _SITE.fullmatch(tops[0]):
@@ -109,6 +129,9 @@ class _Detector:
             if not all(map(split_named, seconds)):
                 choices = {"site/split/class": "for sites with splits", "site/class": "for sites without"}
             raise self.ambiguous(question, above, choices)
+        pictured = [name for name in seconds if not _MASKS.fullmatch(name)]
+        if len(seconds) > len(pictured) == 1 and _IMAGES.fullmatch(pictured[0]):
+            return (*above, "site" if named_as_sites else "class", pictured[0])
         if len(seconds) <= 1 and not named_as_sites:
             if not holding and len({path[2:3] for path in folders}) > 1:
                 choices = {"class": "if they are classes", "site/any/class": "if they are sites"}

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,17 +25,22 @@ class Entry(NamedTuple):
     site: str | None = None
     split: str = "train"
     row: int | None = None
+    group: str | None = None
 
 
 @dataclass
 class Listing:
-    """`doubt` is the refusal to give unless the caller asks for sites, which would settle the layout."""
+    """`doubt` is the refusal to give unless the caller asks for sites, which would settle the layout.
+
+    `advice` says where a missing file may be.
+    """
 
     base: Path
     entries: list[Entry]
     report: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     doubt: str | None = None
+    advice: Callable[[str], str] | None = None
 
 
 def split_named(name: str) -> str | None:

@@ -9,30 +9,24 @@ from flight.data.decoding.cache import cache_folder
 from flight.data.decoding.forms import Form
 from flight.data.images import LAYOUT_DOUBT, ImageData
 from flight.data.sources import builtin
+from flight.data.sources.arrays import load_arrays
+from flight.data.sources.columns import USUAL
 from flight.data.sources.folder import read_folder
 from flight.data.sources.listing import Listing
+from flight.data.sources.locating import Search
 from flight.data.sources.manifest import read_manifest
 from flight.data.sources.own import load_listing
 from flight.data.sources.splits import split_source, with_labelled_set
 from flight.errors import SetupError, check_choice, check_count, check_flag
 
-_OWN = (
-    "root",
-    "test_fraction",
-    "test_split",
-    "labelled_root",
-    "labelled_layout",
-    "skip_unreadable",
-    "fit",
-    "background",
-    "pixel_min",
-    "pixel_max",
-)
+_OWN = ("root", "test_fraction", "test_split", "fit", "background", "pixel_min", "pixel_max")
+_FILES = (*_OWN, "labelled_root", "labelled_layout", "skip_unreadable")
 _SETTINGS = {
     "digits": (),
     **dict.fromkeys(builtin.TORCHVISION, ("root",)),
-    "folder": (*_OWN, "layout"),
-    "manifest": (*_OWN, "encoding", "path_column", "label_column", "client_column", "split_column"),
+    "folder": (*_FILES, "layout"),
+    "manifest": (*_FILES, "images", "extension", "encoding", *(f"{role}_column" for role in USUAL)),
+    "arrays": _OWN,
 }
 
 
@@ -62,8 +56,11 @@ def load_images(
     label_column: str | None = None,
     client_column: str | None = None,
     split_column: str | None = None,
+    group_column: str | None = None,
+    images: str | os.PathLike[str] | None = None,
+    extension: str | None = None,
 ) -> ImageData:
-    """Load digits, mnist, fashion_mnist, cifar10, cifar100, a folder or a manifest.
+    """Load digits, mnist, fashion_mnist, cifar10, cifar100, a folder, a manifest or arrays.
 
     The keywords are the `data.*` settings, which conf/data/ and docs/data.md describe. `seed` chooses
     the images that `limit` keeps and, where the source has no test split, those held out.
@@ -77,7 +74,7 @@ def load_images(
     check_flag("data.download", download)
     check_flag("data.skip_unreadable", skip_unreadable)
     check_fraction("data.test_fraction", test_fraction)
-    check_choice("data.test_split", test_split, ("auto", "test", "val"))
+    check_choice("data.test_split", test_split, ("auto", "test", "val", "none"))
     if labelled_root is None and labelled_layout != "auto":
         raise SetupError("data.labelled_layout has no effect without data.labelled_root. Leave it out.")
     form = Form(size, channels, fit, background, pixel_min, pixel_max)
@@ -88,10 +85,10 @@ def load_images(
         source = builtin.load_digits(form, folder)
     elif name in builtin.TORCHVISION:
         source = builtin.load_published(name, place, download, form, folder)
+    elif name == "arrays":
+        source = load_arrays(_checked_root(name, place), form, folder, test_split)
     else:
-        if place is None:
-            raise SetupError(f"data={name} needs data.root, the path of the {name}.")
-        _check_kind(name, place)
+        place = _checked_root(name, place)
         if name == "folder":
             listing = read_folder(place, layout)
         else:
@@ -100,8 +97,9 @@ def load_images(
                 "label": label_column,
                 "client": client_column,
                 "split": split_column,
+                "group": group_column,
             }
-            listing = read_manifest(place, encoding, named)
+            listing = read_manifest(place, encoding, named, Search(images, extension))
         own_split = test_split if labelled_root is None else "auto"
         if labelled_root is not None:
             _check_unlabelled(listing)
@@ -113,7 +111,7 @@ def load_images(
     if labelled_root is None:
         return data
 
-    listing = _read_labelled(as_path("data.labelled_root", labelled_root), labelled_layout)
+    listing = _read_labelled(as_path("data.labelled_root", labelled_root), labelled_layout, group_column)
     if listing.doubt:
         raise SetupError(listing.doubt)
     form = replace(form, size=source.images.shape[1])
@@ -129,19 +127,25 @@ def _check_unlabelled(listing: Listing) -> None:
         )
 
 
-def _read_labelled(root: Path, layout: str) -> Listing:
+def _read_labelled(root: Path, layout: str, group_column: str | None) -> Listing:
     if not os.path.exists(root):
         raise SetupError(f"data.labelled_root: {printable(root)} does not exist. Check the path.")
     if root.is_dir():
         return read_folder(root, layout, "data.labelled_layout")
-    return read_manifest(root)
+    return read_manifest(root, None, {"group": group_column}, Search())
 
 
-def _check_kind(name: str, root: Path) -> None:
+def _checked_root(name: str, root: Path | None) -> Path:
+    kind = {"folder": "folder", "manifest": "CSV or TSV file", "arrays": ".npz file"}[name]
+    if root is None:
+        raise SetupError(f"data={name} needs data.root, the path of the {kind}.")
     if not os.path.exists(root):
         raise SetupError(f"data.root: {printable(root)} does not exist. Check the path.")
+    if name != "arrays" and root.suffix.lower() == ".npz" and root.is_file():
+        raise SetupError(f"data.root: {printable(root)} is a file of arrays. Use data=arrays.")
     if root.is_dir() != (name == "folder"):
-        remedy = "a folder. Name the CSV or TSV file, or use data=folder"
+        remedy = f"a folder. Name the {kind}, or use data=folder"
         if name == "folder":
             remedy = "a file. Name a folder, unpack an archive first, or use data=manifest for a table"
         raise SetupError(f"data.root: {printable(root)} is {remedy}.")
+    return root

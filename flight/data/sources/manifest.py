@@ -1,26 +1,33 @@
-"""A table of paths, and optionally labels, clients and splits, as a listing of images."""
+"""A table of paths, and optionally labels, clients, splits and groups, as a listing of images."""
 
-import os
-import posixpath
 import re
-import unicodedata
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
 from flight.data.checks import composed, listed, printable
 from flight.data.sources import table
-from flight.data.sources.columns import Header, Named, find_header
+from flight.data.sources.columns import Header, Named, find_header, key_of
+from flight.data.sources.labelling import read_labels
 from flight.data.sources.listing import Entry, Listing, split_named
+from flight.data.sources.locating import Located, Search, as_written
+from flight.data.sources.table import Rows, cells_of
 from flight.errors import SetupError
 
 MOST_PROBLEMS = 30
 _SPLIT_FLAG = re.compile(r"is[-_ ]?(train|training|val|valid|validation|test)", re.IGNORECASE)
-Rows = list[tuple[int, list[str]]]
+_GROUP = re.compile(r"(patient|subject|participant|person|lesion|case|study|slide|group)(id)?")
 
 
-def read_manifest(path: Path, encoding: str | None = None, named: Named | None = None) -> Listing:
-    """Every cell stays text, and only a blank label means unlabelled. All bad rows are refused at once."""
+def read_manifest(
+    path: Path, encoding: str | None = None, named: Named | None = None, search: Search | None = None
+) -> Listing:
+    """Every cell stays text, and only a blank label means unlabelled. All bad rows are refused at once.
+
+    Without `search`, the paths are taken as written.
+    """
     named = named or {}
     text, read_as = table.read_text(path, encoding)
     header = find_header(text, path, named)
@@ -34,10 +41,24 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
     no_splits = "split" not in header.columns and named.get("split") is None
     if no_splits:
         _refuse_unread_splits(path, header, body)
-    entries, repeats = _entries(path, header, body)
+    written = cells_of(body, header.columns["path"])
+    if search is None:
+        located = Located(path.parent, as_written(written, path.parent))
+    else:
+        stated = cells_of(body, header.columns["split"]) if "split" in header.columns else [""] * len(body)
+        located = search.locate(path, written, list(map(split_named, stated)))
+    published = header.of_ids or located.note is not None
+    labels, sources = read_labels(path, header, body, named.get("label"), published)
+    if len(sources) == 1:
+        header = replace(header, columns={**header.columns, "label": sources[0]})
+    entries, repeats = _entries(path, header, body, located.files, labels)
 
     used = {role: header.cells[column] for role, column in header.columns.items()}
-    unused = [header.cells[column] for column in header.unused if header.cells[column]]
+    if len(sources) > 1:
+        used["label"] = f"the one-hot columns {' '.join(header.cells[column] for column in sources)}"
+    unused = [
+        header.cells[column] for column in header.unused if header.cells[column] and column not in sources
+    ]
     splits = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{splits[split]} {split}" for split in ("train", "val", "test") if splits[split])
     report = [
@@ -46,6 +67,13 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
         f"Columns: {listed(f'{role} from {name}' for role, name in used.items())}"
         + (f"; not read: {listed(unused)}" if unused else ""),
     ]
+    if located.note:
+        report.append(located.note)
+    if named.get("group") is None and (groups := _likely_groups(header, body)):
+        report.append(
+            f"Warning: some images share their {listed(groups)}, and may land on both sides of a split. "
+            f"data.group_column={printable(groups[0])} keeps them together."
+        )
     if unused and "label" not in used and named.get("label") is None:
         report.append("Warning: no column is read as the label. If one holds it, set data.label_column.")
     if no_splits and (folders := _split_folders(entries)):
@@ -57,31 +85,35 @@ def read_manifest(path: Path, encoding: str | None = None, named: Named | None =
         report.append(f"The manifest is read as {read_as}. If names look wrong, set data.encoding.")
     if repeats:
         report.append(f"{len(repeats)} rows repeat earlier ones and count once: {listed(repeats)}")
-    return Listing(path.parent, entries, report, {"columns": used, "repeated_rows": repeats})
+    record = {"columns": used, "repeated_rows": repeats}
+    return Listing(located.base, entries, report, record, advice=search and partial(search.advice, path))
 
 
-def _entries(path: Path, header: Header, body: Rows) -> tuple[list[Entry], list[int]]:
+def _entries(
+    path: Path, header: Header, body: Rows, files: list[str], labels: list[str]
+) -> tuple[list[Entry], list[int]]:
     filled = {
         role: column
         for role, column in header.columns.items()
         if any(column < len(cells) and cells[column] for _, cells in body)
     }
-    base = str(path.parent)
     entries: dict[str, Entry] = {}
     problems, repeats = [], []
-    for number, cells in body:
+    for (number, cells), file, label in zip(body, files, labels, strict=True):
         values = {role: cells[column] if column < len(cells) else "" for role, column in filled.items()}
         if problem := _problem(values, cells, header):
             problems.append(f"row {number}: {problem}")
             continue
-        label, client = (composed(values.get(role, "")) or None for role in ("label", "client"))
+        client, group = (composed(values.get(role, "")) or None for role in ("client", "group"))
         split = split_named(values.get("split", "train")) or ""
-        entry = Entry(_locate(values["path"], base), label, client, split, number)
+        entry = Entry(file, label or None, client, split, number, group)
         first = entries.setdefault(entry.file, entry)
         if first._replace(row=number) != entry:
-            problems.append(
-                f"row {number}: {entry.file} is also in row {first.row}, with other values. Keep one."
+            relabelled = first._replace(row=number, label=entry.label) == entry
+            cause = (
+                "another label, and multi-label tables are not supported" if relabelled else "other values"
             )
+            problems.append(f"row {number}: {entry.file} is also in row {first.row}, with {cause}. Keep one.")
         elif first is not entry:
             repeats.append(number)
     if problems:
@@ -112,15 +144,6 @@ def _problem(values: dict[str, str], cells: list[str], header: Header) -> str | 
     return None
 
 
-def _locate(written: str, base: str) -> str:
-    """The path from the manifest's folder, with its accents in the form that the disk has."""
-    file = posixpath.normpath(written.replace("\\", "/")).removeprefix(base.rstrip("/") + "/")
-    if file.isascii():
-        return file
-    forms = (file, composed(file), unicodedata.normalize("NFD", file))
-    return next((form for form in forms if os.path.exists(os.path.join(base, form))), composed(file))
-
-
 def _refuse_unread_splits(path: Path, header: Header, body: Rows) -> None:
     """Passing over a column of splits would train on the test images."""
     for column in header.unused:
@@ -143,3 +166,10 @@ def _split_folders(entries: list[Entry]) -> list[str]:
         if len(set(map(split_named, names))) > 1:
             return names
     return []
+
+
+def _likely_groups(header: Header, body: Rows) -> list[str]:
+    """The unread columns in which patients or the like repeat."""
+    named = (column for column in header.unused if _GROUP.fullmatch(key_of(header.cells[column])))
+    filled = {header.cells[column]: list(filter(None, cells_of(body, column))) for column in named}
+    return [name for name, cells in filled.items() if len(set(cells)) < len(cells)]

@@ -13,7 +13,7 @@ from flight.data.checks import listed, printable
 from flight.data.decoding.cache import exclusively
 from flight.data.decoding.decode import Span
 from flight.data.decoding.forms import Form
-from flight.data.decoding.ingest import ingest
+from flight.data.decoding.ingest import MISSING, NO_FILE, ingest
 from flight.data.images import UNLABELLED, ImageSet
 from flight.data.sources.listing import Entry, Listing, file_order
 from flight.data.sources.source import Source
@@ -26,13 +26,17 @@ MOST_LISTED = 200
 def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, skip_unreadable: bool) -> Source:
     """Decode the training images, then those of the split that is tested on, each in order of path."""
     report, record = list(listing.report), dict(listing.record)
-    entries = _used(listing.entries, test_split, report, record)
+    labelled = {entry.split for entry in listing.entries if entry.label is not None}
+    used = splits_used(
+        Counter(entry.split for entry in listing.entries), labelled, test_split, report, record
+    )
+    entries = [entry for entry in listing.entries if entry.split in used]
     entries.sort(key=lambda entry: (entry.split != "train", file_order(entry.file)))
     pixels, facts = ingest(listing.base, [entry.file for entry in entries], form, cache)
 
     unreadable = [(entries[index], reason) for index, reason in facts["unreadable"]]
     if unreadable and (not skip_unreadable or len(unreadable) == len(entries)):
-        raise _refusal(unreadable, len(entries), listing.base, cache)
+        raise _refusal(unreadable, len(entries), listing, cache)
     record["skipped"] = [{"file": entry.file, "reason": reason} for entry, reason in unreadable]
     if skipped := {entry.file for entry, _ in unreadable}:
         report.append(f"Warning: {len(skipped)} unreadable files are skipped: {listed(sorted(skipped))}")
@@ -41,10 +45,14 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
 
     classes = sorted({entry.label for entry in entries if entry.label is not None})
     sites = [entry.site for entry in entries]
-    for kind, names in (("classes", classes), ("sites", sorted(set(filter(None, sites))))):
+    groups = [entry.group for entry in entries]
+    for kind, values in {"classes": classes, "sites": sites, "groups": groups}.items():
+        names = sorted(set(filter(None, values)))
         spellings = Counter(map(_loosely, names))
         if alike := [name for name in names if spellings[_loosely(name)] > 1]:
             report.append(f"Warning: these look alike, but are separate {kind}: {listed(alike)}")
+    if "group" in record.get("columns", ()):
+        report.append(_groups_line(groups))
     if len(classes) == 1:
         report.append("Warning: there is one class only, so every accuracy is 100%.")
     codes: dict[str | None, int] = {None: UNLABELLED, **{name: code for code, name in enumerate(classes)}}
@@ -53,6 +61,7 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
         tested=np.array([entry.split != "train" for entry in entries]),
         classes=classes,
         sites=sites if any(entry.site for entry in entries if entry.split == "train") else None,
+        groups=groups if any(groups) else None,
         files=[entry.file for entry in entries],
         hashes=np.array(facts["hashes"]),
         report=report,
@@ -66,16 +75,30 @@ def _loosely(name: str) -> str:
     return str(float(name)) if re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?(e[-+][0-9]+)?", name) else name
 
 
-def _used(entries: list[Entry], test_split: str, report: list[str], record: dict[str, Any]) -> list[Entry]:
-    sizes = Counter(entry.split for entry in entries)
+def _groups_line(groups: list[str | None]) -> str:
+    if not any(groups):
+        raise SetupError("The column that data.group_column names is blank. Fill it in, or name another.")
+    blank = (
+        f", and {count} images that are in none and count as one each"
+        if (count := groups.count(None))
+        else ""
+    )
+    return f"Groups: {len(set(groups) - {None})}{blank}"
+
+
+def splits_used(
+    sizes: Counter[str], labelled: set[str], test_split: str, report: list[str], record: dict[str, Any]
+) -> list[str]:
+    """The training split, and the one that is tested on if there is one. `labelled` are those with a label."""
     if not sizes["train"]:
         raise SetupError(
             f"There is no training split, only {listed(sorted(sizes))}. "
             "Add one, or point data.root at the images to train on."
         )
-    labelled = {entry.split for entry in entries if entry.label is not None}
     tested: str | None = next((split for split in ("test", "val") if split in labelled), None)
-    if test_split != "auto":
+    if test_split == "none":
+        tested = None
+    elif test_split != "auto":
         if test_split not in labelled:
             raise SetupError(
                 f"data.test_split={test_split}, but no labelled image is in that split. Use auto."
@@ -89,10 +112,10 @@ def _used(entries: list[Entry], test_split: str, report: list[str], record: dict
             f"data.test_split={split} would score on them" if split in labelled else "they have no labels"
         )
         report.append(f"The {sizes[split]} images of the {split} split are not used: {reason}.")
-    return [entry for entry in entries if entry.split in ("train", tested)]
+    return ["train", tested] if tested else ["train"]
 
 
-def _refusal(unreadable: list[tuple[Entry, str]], total: int, base: Path, cache: Path) -> SetupError:
+def _refusal(unreadable: list[tuple[Entry, str]], total: int, listing: Listing, cache: Path) -> SetupError:
     lines = [
         printable(f"  {f'row {entry.row}: ' if entry.row else ''}{entry.file}: {reason}")
         for entry, reason in sorted(unreadable, key=lambda pair: pair[0].row or 0)
@@ -106,7 +129,10 @@ def _refusal(unreadable: list[tuple[Entry, str]], total: int, base: Path, cache:
     remedy = "Mend or remove them, or set data.skip_unreadable=true to go on without them."
     if len(unreadable) == total:
         remedy = "That is every file, so check data.root and the paths."
-    opening = f"{len(unreadable)} of {total} images cannot be read from {printable(base)}:"
+    missing = [entry for entry, reason in unreadable if reason in (MISSING, NO_FILE)]
+    if missing and listing.advice:
+        remedy = f"{listing.advice(missing[0].file)}\n{remedy}"
+    opening = f"{len(unreadable)} of {total} images cannot be read from {printable(listing.base)}:"
     return SetupError("\n".join([opening, *lines, remedy]))
 
 

@@ -234,6 +234,11 @@ def _note_classes(
             raise SetupError(
                 f"The training classes ({listed(sorted(trained))}) and the test classes "
                 f"({listed(sorted(tested))}) have none in common. Check their names and data.limit."
+                + (
+                    f" If {printable(source.files[-1])} and the like have no labels, set data.test_split=none."
+                    if source.files and source.tested.any()
+                    else ""
+                )
             )
         record["classes_only_in_test"] = sorted(tested.keys() - trained.keys())
         record["classes_only_in_train"] = sorted(trained.keys() - tested.keys())

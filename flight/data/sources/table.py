@@ -17,6 +17,7 @@ DELIMITERS = ("\t", ",", ";", "|")
 ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 shift_jis gbk".split()
 _SEP_LINE = re.compile(r'"?sep=([^\r\n"])"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+Rows = list[tuple[int, list[str]]]
 
 
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
@@ -73,6 +74,10 @@ def rows(text: str, delimiter: str, path: Path, strict: bool = True) -> Iterator
             f"{printable(path)}, row {number + 1}: {printable(error)}. "
             "Look for a stray or unclosed quotation mark."
         ) from None
+
+
+def cells_of(body: Rows, column: int) -> list[str]:
+    return [cells[column] if column < len(cells) else "" for _, cells in body]
 
 
 def _cell(text: str) -> str:

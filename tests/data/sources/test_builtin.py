@@ -143,7 +143,7 @@ def test_bad_or_idle_settings_are_named(bad):
 def test_the_config_files_hold_the_defaults_of_the_function():
     files = list((Path(__file__).parents[3] / "conf" / "data").glob("*.yaml"))
     files = [file for file in files if file.stem not in ("mixed", "text")]  # these have loaders of their own
-    assert len(files) == 7
+    assert len(files) == 8
     for file in files:
         settings = yaml.safe_load(file.read_text())
         assert settings.pop("name") == file.stem

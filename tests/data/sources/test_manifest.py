@@ -135,7 +135,6 @@ def test_a_damaged_file_is_refused_or_keeps_its_other_rows(tmp_path_factory, pla
         (b"PK\x03\x04", "workbook"),
         (bytes(range(32)), "does not look like text.*data.encoding"),
         ("path\n" + "b.png\n" * 50 + "c\0.png\n", "row 52 is not text"),
-        ("path,label\nb.png,café\n".encode() + "c.png,café\n".encode("cp1252"), "row 3.*data.encoding"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_cause(write, content, message):
@@ -189,6 +188,13 @@ def test_a_named_encoding_wins_and_only_a_guess_that_matters_is_reported(write):
     with pytest.raises(SetupError, match="row 2 is not utf-8 text"):
         read_manifest(path, "utf-8")
     assert "read as" not in "".join(named.report + read_manifest(write("path\nb.png\n")).report)
+
+
+def test_the_guess_for_a_mixture_of_encodings_is_reported(write):
+    path = write("path,label\nb.png,café\n".encode() + "c.png,café\n".encode("cp1252"))
+    assert "If names look wrong, set data.encoding" in read_manifest(path).report[-1]
+    with pytest.raises(SetupError, match="row 3 is not utf-8 text"):
+        read_manifest(path, "utf-8")
 
 
 def test_a_manifest_gives_what_its_folder_gives_in_any_row_order(tree, tmp_path, monkeypatch):
