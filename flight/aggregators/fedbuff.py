@@ -32,6 +32,10 @@ class FedBuff(Aggregator):
         check_range("aggregator.exponent", exponent, 0)
         self.buffer, self.lr, self.exponent = buffer, lr, exponent
 
+    @property
+    def fewest_clients(self) -> int:
+        return self.buffer
+
     def setup(self, run: Run) -> None:
         plan = run.plan
         check_trained_encoder(plan)
