@@ -51,6 +51,7 @@ local:  # self-supervised models bring other defaults: see recipe/
   keep_statistics: false  # keep BatchNorm's running statistics with each client
   loop: auto  # lean where that is safe, else lightning; or graph, for a GPU. All give the same bits
   compile: false  # compile the loss and the augmentation
+  count: null  # run lets a module's own epochs, steps and schedulers count over all rounds; null is visit
   lanes: null  # clients that the graph loop trains side by side; null follows from the GPU's free memory
   stack: null  # train this many small clients as one batched computation
 

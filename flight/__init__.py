@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Visit,
         Weights,
     )
+    from flight.core.current import current_visit
     from flight.experiment.evaluation.evaluate import evaluate_run
     from flight.experiment.evaluation.export import export_run
     from flight.experiment.evaluation.loading import load_backbone, load_model
@@ -51,6 +52,7 @@ __all__ = [
     "Visit",
     "Weights",
     "build",
+    "current_visit",
     "evaluate_run",
     "export_run",
     "load_backbone",
@@ -59,6 +61,7 @@ __all__ = [
 ]
 _HOMES = {
     "Experiment": "flight.experiment.experiment",
+    "current_visit": "flight.core.current",
     "build": "flight.experiment.experiment",
     "Federation": "flight.federation",
     "Result": "flight.server.result",

@@ -19,6 +19,7 @@ from flight.samplers import Uniform
 from flight.server import planning
 from flight.server.arguments import Arguments
 from flight.server.fitting import Fitting
+from flight.server.opening import Opener
 from flight.server.result import Result
 from flight.server.scored import check_scored
 from flight.tracking.accounts import Accounts
@@ -34,7 +35,8 @@ class Federation:
     Args:
         model: Any LightningModule, which is copied and never changed; or a function from a client's id to its
             module, which is called with torch seeded from `seed`.
-        datasets: Each client's training data: map-style data sets, not loaders.
+        datasets: Each client's training data: a map-style data set, a DataLoader, or a LightningDataModule, which also
+            brings its validation and test loaders. Any of the scored sets below may be one of these too.
         aggregator: By default FedAvg.
         sampler: By default uniform, without repeats.
         rules: Client rules, applied in this order and before those that callbacks supply.
@@ -103,8 +105,9 @@ class Federation:
         loggers: Sequence[Any] = (),
         send_frozen: bool = True,
     ) -> None:
-        data = planning.check_datasets("datasets", datasets)
         check_count("seed", seed, least=0)
+        opener = Opener(local.collate_fn if local else None, int(seed))
+        data = planning.check_datasets("datasets", opener.each("datasets", datasets, "train"))
         check_count("workers", workers)
         if find_ranks().size == 1:
             check_workers(workers)
@@ -124,13 +127,17 @@ class Federation:
                     raise SetupError(
                         f"{type(part).__name__} is among the callbacks: pass it as aggregator= or sampler=."
                     )
+        own_val = opener.brought(datasets, "val", model, validation_data is not None)
+        own_test = opener.brought(
+            datasets, "test", model, test_data is not None or client_test_data is not None
+        )
         scored = check_scored(
             len(data),
-            test_data,
-            client_test_data,
-            validation_data,
-            knn_data,
-            unseen_data,
+            (opener.each if isinstance(test_data, Mapping) else opener.one)("test_data", test_data, "test"),
+            own_test or opener.each("client_test_data", client_test_data, "test"),
+            own_val or opener.each("validation_data", validation_data, "val"),
+            opener.pair("knn_data", knn_data),
+            opener.pairs("unseen_data", unseen_data),
             client_names,
             class_names,
         )

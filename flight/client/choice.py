@@ -11,6 +11,7 @@ from torch import nn
 from flight.client.engine import Brief, Engine
 from flight.client.graph.engine import SideBySide
 from flight.client.graph.loop import check_optimizer
+from flight.client.habits import check_habits
 from flight.client.lean_loop import check_lean, optimizer_and_schedulers
 from flight.client.one_by_one import OneByOne
 from flight.client.snapshot import Snapshot
@@ -34,6 +35,7 @@ def choose_loop(plan: Plan, device: torch.device) -> Plan:
     "auto" leaves the graph loop out, since its capture has not been tested on a GPU.
     """
     local = plan.local
+    check_habits(plan)
     _check_extra_losses(plan)
     if local.loop == "lean" and not local.stack:
         check_lean(plan.model, plan.precision)
@@ -72,6 +74,8 @@ def _check_extra_losses(plan: Plan) -> None:
 
 
 def _check_lean_unasked(plan: Plan) -> None:
+    if plan.local.callbacks:
+        raise SetupError("local.callbacks need one.")
     for model in _models(plan):
         _check_declared(model, plan, "lean")
         check_lean(model, plan.precision)

@@ -1,14 +1,17 @@
 """The seam between a process and the way in which it trains its clients."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from lightning import LightningModule
 
+from flight.client.reading import Readers
 from flight.core import ClientRule, LocalTraining, Plan
+from flight.core.current import CurrentVisit, during
+from flight.core.loaders import Loaded
 from flight.core.messages import Job
 from flight.errors import FlightError, RunError, SetupError
 
@@ -26,10 +29,15 @@ class Brief:
     new_model: Callable[[int], LightningModule]
     same_model: bool
     rules: Sequence[ClientRule]
+    readers: Readers
 
     @classmethod
     def of(cls, plan: Plan) -> "Brief":
-        return cls(**{name: getattr(plan, name) for name in cls.__dataclass_fields__})
+        workers = plan.local.loader_workers
+        if workers is None and not plan.local.stack:
+            workers = max((data.workers for data in plan.data if isinstance(data, Loaded)), default=0)
+        facts = {name: getattr(plan, name) for name in cls.__dataclass_fields__ if name != "readers"}
+        return cls(**facts, readers=Readers(plan.data, int(workers or 0)))
 
 
 class Engine(Protocol):
@@ -51,9 +59,10 @@ class Engine(Protocol):
 
 @contextmanager
 def blamed(work: object) -> Iterator[None]:
-    """Have any error say in which work, such as a job, it arose."""
+    """Have any error say in which work, such as a job, it arose. A job is also the `current_visit`."""
     try:
-        yield
+        with during(CurrentVisit(work.client, work.round)) if isinstance(work, Job) else nullcontext():
+            yield
     except SetupError as error:
         raise SetupError(f"{work}: {error}") from error
     except FlightError:

@@ -1,5 +1,7 @@
 """A thin loop that gives the same bits as the Trainer, and refuses by name whatever it lacks."""
 
+import dis
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
@@ -10,15 +12,16 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from flight.client.stand_in import StandIn, refuse_lean
+from flight.client.schedulers import watches_metric
+from flight.client.stand_in import StandIn, attach_source, refuse_lean
 from flight.client.training import Training
-from flight.core.batches import transferred
+from flight.core.batches import TRANSFERS, transferred
+from flight.core.flavours import lightning_of
 from flight.errors import SetupError
 
-TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 LACKING = (
     "prepare_data",
     "setup",
@@ -49,15 +52,11 @@ def train_lean(training: Training, precision: str) -> None:
 
 
 def stand_in_for(training: Training) -> StandIn:
-    return StandIn(
-        training.model,
-        training=True,
-        max_epochs=training.epochs or -1,
-        max_steps=training.local.steps or -1,
-        estimated_stepping_batches=training.planned_steps,
-        num_training_batches=len(training),
-        accumulate_grad_batches=training.local.accumulate,
-    )
+    model, data = training.model, training.visit.data
+    facts = {"num_training_batches": len(training), "accumulate_grad_batches": training.local.accumulate}
+    trainer = StandIn(model, training=True, **training.clock._asdict(), **facts)
+    attach_source(data, model, trainer)
+    return trainer
 
 
 def autocast_for(precision: str, device: torch.device) -> AbstractContextManager[Any]:
@@ -89,14 +88,15 @@ class LeanLoop:
         self.optimizer, self.schedulers = optimizer_and_schedulers(model)
         self.trainer.optimizers = [self.optimizer]
         self._autocast = autocast_for(precision, training.visit.device)
-        training.start([self.optimizer], [config["scheduler"] for config in self.schedulers])
+        training.start([self.optimizer], self.schedulers)
+        self._by_closure = wants_closure(self.optimizer)
 
     def turns(self) -> Iterator[None]:
         """Train. Other visits may have their turn wherever this yields."""
         model, trainer = self.model, self.trainer
         model.on_fit_start()
         model.on_train_start()
-        while trainer.global_step < self.training.total_steps:
+        while self.training.steps < self.training.total_steps:
             model.on_train_epoch_start()
             yield from self._epoch()
             model.on_train_epoch_end()
@@ -111,7 +111,7 @@ class LeanLoop:
             self._train_on(
                 batch, index, (index + 1) % training.local.accumulate == 0 or trainer.is_last_batch
             )
-            if trainer.global_step == training.total_steps:
+            if training.steps == training.total_steps:
                 break
         yield
 
@@ -123,28 +123,48 @@ class LeanLoop:
             yield transferred(self.model, batch, device) if transfers else batch
 
     def _train_on(self, batch: Any, index: int, steps: bool) -> None:
+        if self.model.on_train_batch_start(batch, index) == -1:
+            refuse_lean(self.model, "on_train_batch_start to end an epoch")
+        if steps and self._by_closure:
+            outputs = self._step_by_closure(batch, index)
+        else:
+            outputs = self._gradients(batch, index)
+            if steps:
+                self._step()
+        if steps:
+            self.trainer.global_step += 1
+            self._step_schedulers(index)
+        self.training.after_batch(outputs)
+        self.model.on_train_batch_end(outputs, batch, index)
+
+    def _gradients(self, batch: Any, index: int) -> dict[str, Any]:
         model, optimizer, accumulate = self.model, self.optimizer, self.training.local.accumulate
-        if model.on_train_batch_start(batch, index) == -1:
-            refuse_lean(model, "on_train_batch_start to end an epoch")
         with self._autocast:
             loss, outputs = training_step(self.training, batch, index)
         if index % accumulate == 0:
             model.on_before_zero_grad(optimizer)
-            for group in optimizer.param_groups:  # `zero_grad` spends most of its time on the profiler
-                for parameter in group["params"]:
-                    parameter.grad = None
+            _zero_grad(optimizer)
         if loss is not None:
             loss = loss if accumulate == 1 else loss / accumulate
             model.on_before_backward(loss)
             loss.backward()
             model.on_after_backward()
             outputs["loss"] = loss.detach()
-        if steps:
-            self._step()
-            self.trainer.global_step += 1
-            self._step_schedulers(index)
-        self.training.after_batch(outputs)
-        model.on_train_batch_end(outputs, batch, index)
+        return outputs
+
+    def _step_by_closure(self, batch: Any, index: int) -> dict[str, Any]:
+        """An optimiser of the user's own may act before the gradients are computed, or ask for them twice."""
+        outputs: dict[str, Any] = {}
+
+        @torch.enable_grad()
+        def closure() -> Any:
+            outputs.update(self._gradients(batch, index))
+            self.training.before_step(self.optimizer)
+            self._prepare_step()
+            return outputs.get("loss")
+
+        self.optimizer.step(closure=closure)
+        return outputs
 
     def _step(self) -> None:
         self.training.count_step(self.optimizer)
@@ -153,6 +173,9 @@ class LeanLoop:
 
     def _finish_gradients(self) -> None:
         self.training.adjust_gradients(self.optimizer)
+        self._prepare_step()
+
+    def _prepare_step(self) -> None:
         self.model.on_before_optimizer_step(self.optimizer)
         if (clip_norm := self.training.local.clip_norm) is not None:
             torch.nn.utils.clip_grad_norm_(parameters_of(self.optimizer), clip_norm)
@@ -175,6 +198,35 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def has_transfer_hooks(model: LightningModule) -> bool:
     return not _own_hooks(model).isdisjoint(TRANSFERS)
+
+
+def wants_closure(optimizer: Any) -> bool:
+    """Whether it could matter that a Trainer computes the gradients inside the optimiser's step."""
+    return _reads_closure(type(optimizer)) or bool(vars(optimizer).get("_optimizer_step_pre_hooks"))
+
+
+@lru_cache(maxsize=64)
+def _reads_closure(kind: Any) -> bool:
+    step = inspect.unwrap(kind.step)
+    if step.__module__.startswith("torch.optim."):
+        return False
+    used = {
+        str(each.argval)
+        for each in dis.get_instructions(step)
+        if "LOAD_" in each.opname and "CONST" not in each.opname
+    }
+    given = inspect.signature(step).parameters.values()
+    takers = [each.name for each in given if each.name == "closure" or each.kind is each.VAR_KEYWORD]
+    return any(name in text for name in takers for text in used)
+
+
+def _zero_grad(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:  # torch's spends most of its time on the profiler
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def unprofiled_step(optimizer: Any) -> None:
@@ -212,7 +264,7 @@ def optimizer_and_schedulers(model: LightningModule) -> tuple[Optimizer, list[di
     ]
     for config in configs:
         scheduler = config["scheduler"]
-        if isinstance(scheduler, ReduceLROnPlateau) or not isinstance(scheduler, LRScheduler):
+        if watches_metric(config) or not isinstance(scheduler, LRScheduler):
             refuse_lean(model, f"the scheduler {type(scheduler).__name__}")
         if config["interval"] not in ("step", "epoch"):
             raise SetupError(f"A scheduler's interval is {config['interval']!r}: use 'step' or 'epoch'.")
@@ -225,7 +277,8 @@ def _own_hooks(model: Any) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _class_hooks(kind: type) -> frozenset[str]:
-    return frozenset(hook for hook in _WATCHED if getattr(kind, hook) is not getattr(LightningModule, hook))
+    base = lightning_of(kind).LightningModule
+    return frozenset(hook for hook in _WATCHED if getattr(kind, hook) is not getattr(base, hook))
 
 
 @lru_cache(maxsize=64)

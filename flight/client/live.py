@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from flight.client.compiling import compile_model
 from flight.client.snapshot import Snapshot
 from flight.core import LocalTraining
-from flight.core.contracts import ReceivesWeights, offers, traits
+from flight.core.batches import TRANSFERS
+from flight.core.contracts import ReceivesWeights, offers
+from flight.core.copying import scratch_names
 from flight.core.rule import overrides
 from flight.core.weights import Layout, Weights, named_tensors
 from flight.errors import SetupError
@@ -33,10 +35,11 @@ class LiveModel:
             for path, module in model.named_modules()
             if overrides(module, nn.Module, "get_extra_state")
         }
-        self.snapshot = Snapshot(model, self.tensors.values())
+        self.snapshot = Snapshot([model, *map(vars, model.parameters())], self.tensors.values())
         self._registers = [r for m in model.modules() for r in (m._parameters, m._buffers, m._modules)]
         self._as_built = self._registered()
         self._modes = [(layer, layer.training) for layer in model.modules()]
+        self._scratch = scratch_names(model)
         self._unsent: dict[Layout, list[str]] = {}
 
     def load(self, weights: Weights, private: Mapping[str, Tensor], extra: Mapping[str, Any]) -> None:
@@ -88,7 +91,7 @@ class LiveModel:
             for parameter, _, trained in self._parameters
             if parameter.requires_grad != trained
         ]
-        return thawed + self.snapshot.changed(but=("_trainer", "log", *traits(self.model).scratch_attributes))
+        return thawed + self.snapshot.changed(but=("_trainer", "log", *TRANSFERS, *self._scratch))
 
     def extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self.with_extra.items()}

@@ -13,9 +13,12 @@ from flight.client.live import LiveModel
 from flight.client.trainer_loop import train_with_trainer
 from flight.client.training import Training
 from flight.core import ClientRule, Visit, seeding
+from flight.core.batches import TRANSFERS
 from flight.core.recorder import Recorder
 from flight.core.rule import overrides
 from flight.errors import SetupError
+
+_ATTACHED = ("log", "_trainer", *TRANSFERS)  # what a loop sets on the module
 
 
 @dataclass
@@ -54,7 +57,7 @@ class Phases:
         """`Visit.train`."""
         local = replace(visit.local, keep_optimizer=False)
         local = local if epochs is None else replace(local, epochs=epochs, steps=None)
-        local = local if scheduled else replace(local, schedule="constant", warmup=0.0, decay=1.0)
+        local = local if scheduled else replace(local, schedule="constant", warmup=0.0, decay=1.0, count=None)
         fresh = {"recorder": Recorder(), "optimizers": {}, "_trained": {}, "rates": [], "limit": None}
         phase = replace(visit, local=local, state=dict(visit.state), phases=None, **fresh)  # type: ignore[arg-type]
         training = Training(self.live.model, phase, rules, self.check, f" {purpose}")
@@ -73,15 +76,16 @@ class Phases:
         model = self.live.model
         layers, parameters = list(model.modules()), list(model.parameters())
         modes, gradients = [layer.training for layer in layers], [each.grad for each in parameters]
-        attached = {name: vars(model).pop(name) for name in ("log", "_trainer") if name in vars(model)}
+        attached = {name: vars(model).pop(name) for name in _ATTACHED if name in vars(model)}
         generators = seeding.get_states(device)
-        vars(model)["_trainer"] = None
+        vars(model).update({name: attached[name] for name in TRANSFERS if name in attached}, _trainer=None)
         self.live.set_modes()
         model.zero_grad()
         try:
             yield
         finally:
-            vars(model).pop("log", None)
+            for name in _ATTACHED:
+                vars(model).pop(name, None)
             vars(model).update(attached)
             seeding.set_states(generators, device)
             for layer, mode in zip(layers, modes, strict=True):

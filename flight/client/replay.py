@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from flight.client.snapshot import Snapshot
 from flight.core import seeding
-from flight.core.contracts import traits
+from flight.core.copying import scratch_names
 from flight.core.recorder import Tape
 from flight.errors import SetupError
 
@@ -116,7 +116,7 @@ class _Graph:
         for _ in range(2):
             step.run(_copied(step.batches), True)
             moved = [name for (name, t), old in zip(tensors, addresses, strict=True) if t.data_ptr() != old]
-            if changed := moved + before.changed(but=traits(step.model).scratch_attributes):
+            if changed := moved + before.changed(but=scratch_names(step.model)):
                 step.refuse(f"it assigns to {changed[0]}, where a replay can only change tensors in place")
 
     def _capture(self, step: Step, graph: "torch.cuda.CUDAGraph", pool: Any) -> None:

@@ -1,19 +1,16 @@
 """Puts a module's Python state back as it was, far faster than copying the module."""
 
 import logging
-import random
 from collections import deque
 from collections.abc import Collection, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from flight.core import seeding
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, logging.Logger)
 
 
@@ -43,7 +40,7 @@ class Snapshot:
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
                 self._arrays.append((value, value.copy()))
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, seeding.GENERATORS):
             self.generators.append(value)
         elif isinstance(value, dict | list | set | deque):
             if value:
@@ -93,14 +90,7 @@ class Snapshot:
 
     def reseed(self, seed: int) -> None:
         """Give the module's own generators new streams, or every visit would repeat the same draws."""
-        for index, generator in enumerate(self.generators):
-            own = seeding.derive(seed, "module generator", index)
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(own)
-            elif isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
-            else:
-                generator.seed(own)
+        seeding.reseed(self.generators, seed, "module generator")
 
 
 def _same(a: Any, b: Any) -> bool:

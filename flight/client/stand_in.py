@@ -1,10 +1,11 @@
 """What `self.trainer` is where no Trainer runs: in the lean loop, and in evaluation."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning import LightningModule
 from torch.optim import Optimizer
 
+from flight.core.loaders import lend_hooks, source_of
 from flight.errors import SetupError
 
 
@@ -15,7 +16,7 @@ class StandIn:
     world_size = num_devices = num_nodes = 1
     is_global_zero = True
     sanity_checking = validating = predicting = is_last_batch = False
-    logger = progress_bar_callback = None
+    logger = progress_bar_callback = datamodule = None
     loggers = ()
 
     def __init__(self, model: LightningModule, training: bool, **facts: int) -> None:
@@ -45,6 +46,13 @@ class StandIn:
             f"{type(self.lightning_module).__name__} uses trainer.{name} while it is scored, which happens "
             "without a Trainer. Guard that line with `if self.training`."
         )
+
+
+def attach_source(data: Any, model: Any, trainer: Any) -> None:
+    """Let a client's data module and the trainer find each other, as they would in a plain `fit`."""
+    if (source := source_of(data)) is not None:
+        lend_hooks(data, model)
+        trainer.datamodule = source
 
 
 def refuse_lean(model: LightningModule, need: str) -> NoReturn:

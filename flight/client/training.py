@@ -1,6 +1,7 @@
 """What the loops have in common: batches, the learning rate, client rules and kept optimiser state."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,9 +11,12 @@ from lightning import LightningModule
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from flight.client.clock import Clock, epochs_in_visit
+from flight.client.schedulers import Config, advance, check_scheduler, check_stepped, ticks, watches_metric
 from flight.client.watching import watched
 from flight.core import ClientRule, Visit, seeding
 from flight.core.batches import batches_of
+from flight.core.loaders import Collated, Loaded, batch_size_of
 from flight.core.rule import overrides
 from flight.core.visit import OPTIMIZER
 from flight.errors import SetupError, check_count
@@ -45,6 +49,9 @@ class Training:
         if visit.limit is not None:
             check_count("visit.limit", visit.limit)
             self.total_steps = min(self.total_steps, visit.limit)
+        self.clock = Clock.of(self.local, visit.data, *visit.schedule)
+        self.batch_size = batch_size_of(visit.data, self.local.batch_size)
+        self._earlier = self.clock.global_step // self.planned_steps  # the visits that the clock counts
         self._counted = False  # whether the present batch has had its step
 
     def __len__(self) -> int:
@@ -55,13 +62,33 @@ class Training:
         return self._shuffler.permutation(self._size)[: self._batches * self.local.batch_size]
 
     def __iter__(self) -> Iterator[Any]:
-        for batch, size in batches_of(self.visit.data, torch.from_numpy(self.order()), self.local.batch_size):
+        for batch, size in self._read():
             self._check()
             self.visit.recorder.batch_size = size
             self.examples += size
             for rule in self._batch_rules:
                 batch = rule.on_batch(batch, self.visit)
             yield batch
+
+    def _read(self) -> Iterator[tuple[Any, int]]:
+        visit, size = self.visit, self.local.batch_size
+        if isinstance(visit.data, Loaded):
+            batches = next(self._sampled)
+        elif isinstance(visit.data, Collated) or self.local.loader_workers is not None:
+            batches = [rows.tolist() for rows in torch.from_numpy(self.order()).split(size)]
+        else:
+            return batches_of(visit.data, torch.from_numpy(self.order()), size)
+        seeds = self._seeder.integers(2**32, size=len(batches)).tolist()
+        return zip(visit.readers.read(visit, batches, seeds, self._check), map(len, batches), strict=True)
+
+    @cached_property
+    def _seeder(self) -> np.random.Generator:
+        return self.visit.rng(f"batches{self._phase}")
+
+    @cached_property
+    def _sampled(self) -> Iterator[list[list[int]]]:
+        earlier = max(self.visit.round - 1, 0) * epochs_in_visit(self.local, self.visit.data)
+        return self.visit.data.epochs(int(self._shuffler.integers(2**32)), earlier)
 
     def by_step(self, batches: Iterator[Any]) -> Iterator[list[tuple[int, Any, int]]]:
         """An epoch's (index, batch, size), grouped by optimiser step, until the caller has counted the last."""
@@ -70,13 +97,12 @@ class Training:
         while self.steps < self.total_steps and (group := list(islice(numbered, self.local.accumulate))):
             yield group
 
-    def start(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], scaler: Any = None) -> None:
+    def start(
+        self, optimizers: Sequence[Optimizer], schedulers: Sequence[Config], scaler: Any = None
+    ) -> None:
         visit, name = self.visit, type(self.model).__name__
-        if schedulers and self.local.schedule != "constant":
-            raise SetupError(
-                f"{name} has a learning-rate scheduler of its own, which local.schedule would fight. "
-                "Use one of them: a module's scheduler restarts in each visit unless local.keep_optimizer is set."
-            )
+        for config in schedulers:
+            check_scheduler(config, self.model, self.local, visit.data, self._earlier + 1)
         if scaler is not None and self.gradient_rules and any(o.defaults.get("fused") for o in optimizers):
             raise SetupError(
                 f"Under precision=16-mixed, {name}'s fused optimiser leaves the gradients scaled when "
@@ -84,11 +110,8 @@ class Training:
             )
         self._optimizers, self._schedulers, self._scaler = optimizers, schedulers, scaler
         self._base = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
-        if self.local.keep_optimizer and (kept := visit.state.get(OPTIMIZER)):
-            for optimizer, state in zip(optimizers, kept["optimizers"], strict=True):
-                _restore(optimizer, state)
-            for scheduler, state in zip(schedulers, kept["schedulers"], strict=True):
-                scheduler.load_state_dict(state)
+        if schedulers or self.local.keep_optimizer:
+            self._catch_up(visit.state.get(OPTIMIZER) if self.local.keep_optimizer else None)
         if scaler is not None and LOSS_SCALE in visit.state:  # or each visit would skip its first steps
             scaler.load_state_dict(visit.state[LOSS_SCALE])
         self._scale = None if scaler is None else scaler.get_scale()
@@ -96,6 +119,27 @@ class Training:
         seeding.seed_globals(
             seeding.derive(visit.seed, f"train{self._phase}", visit.round, visit.client or 0), visit.device
         )
+
+    def _catch_up(self, kept: dict[str, Any] | None) -> None:
+        """Take back what the client kept. Schedulers that count over the run are advanced instead."""
+        advanced = self._advanced()
+        for config in advanced:
+            advance(config, self.model, ticks(config, self.local, self.visit.data, self._earlier))
+        for optimizer, state in zip(self._optimizers, kept["optimizers"], strict=True) if kept else ():
+            if any(getattr(config["scheduler"], "optimizer", None) is optimizer for config in advanced):
+                state = {**state, "param_groups": optimizer.state_dict()["param_groups"]}
+            _restore(optimizer, state)
+        for config, state in zip(self._schedulers, kept["schedulers"], strict=True) if kept else ():
+            if config not in advanced:
+                config["scheduler"].load_state_dict(state)
+
+    def _advanced(self) -> list[Config]:
+        return [config for config in self._schedulers if self.local.count and not watches_metric(config)]
+
+    @property
+    def steps_done(self) -> int:
+        """Without a step whose batch is not yet over."""
+        return self.steps - self._counted
 
     def with_extra_loss(self, step: Callable[[], Any], batch: Any) -> Any:
         """What `step`, the module's `training_step`, returns, with the rules' terms in its loss."""
@@ -165,10 +209,15 @@ class Training:
                 f"{type(self.model).__name__} took no optimiser step. Check that configure_optimizers returns "
                 "an optimiser and, under manual optimisation, that training_step steps it."
             )
+        if not self.model.automatic_optimization and self.steps == self.planned_steps:
+            for config in self._advanced():
+                check_stepped(
+                    config, self.model, ticks(config, self.local, self.visit.data, self._earlier + 1)
+                )
         if self.local.keep_optimizer:
             self.visit.state[OPTIMIZER] = {
                 "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
-                "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+                "schedulers": [config["scheduler"].state_dict() for config in self._schedulers],
             }
         if self._scaler is not None:
             self.visit.state[LOSS_SCALE] = self._scaler.state_dict()
@@ -182,7 +231,9 @@ class Training:
 
     def is_ending(self) -> bool:
         """Whether the step just counted is the visit's last, or the one before a last that may be short."""
-        even = self._size % self.local.batch_size == 0 or self.local.drop_last
+        even = self._size % self.batch_size == 0 or (
+            self.local.drop_last and not isinstance(self.visit.data, Loaded)
+        )
         return self.total_steps - self.steps <= (not even or len(self) % self.local.accumulate > 0)
 
     def rate_factor(self) -> float:

@@ -29,6 +29,7 @@ def new_visit(job: Job, brief: Brief, device: torch.device, placed: bool = True)
         local=brief.local,
         schedule=(job.round - 1, brief.schedule_rounds),
         device=device,
+        readers=brief.readers,
     )
 
 

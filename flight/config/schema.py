@@ -44,6 +44,7 @@ class _Local(_Section):
     loop: Literal["auto", "lightning", "lean", "graph"]
     compile: bool
     lanes: Count | None
+    count: Literal["visit", "run"] | None
     stack: Count | None
 
 

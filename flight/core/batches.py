@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch.core.hooks import DataHooks
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
@@ -12,10 +11,12 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from flight.core import seeding
 from flight.core.contracts import Fingerprinted, GivesTensors, MovesToDevice, ServesBatches, offers
 from flight.core.describe import content_hash
+from flight.core.flavours import is_a
 from flight.core.readers import gives_items, reader, reads_as, speaks_for
 from flight.errors import SetupError
 
 Fetch = Callable[[Tensor], Any]
+TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _GATHERED = 64  # rows
 _SAMPLED = 32  # items of an opaque data set that enter its fingerprint
 _REREAD = 1024  # items that enter the fingerprint of a subclass or wrapper, beside the one that it inherits
@@ -34,9 +35,20 @@ def fetcher(data: Any) -> Fetch:
         return data.get_batch
     # Where items stand in for an inherited `get_batch`, they are put together as it would have.
     collate = getattr(data, "collate", default_collate) if offers(data, ServesBatches) else default_collate
+    collate = _explained if collate is default_collate else collate
     if method == "__getitems__" and not (isinstance(data, Subset) and speaks_for(data, "__getitem__")):
         return lambda rows: collate(data.__getitems__(rows.tolist()))
     return lambda rows: collate([data[row] for row in rows.tolist()])
+
+
+def _explained(items: Any) -> Any:
+    try:
+        return default_collate(items)
+    except (RuntimeError, TypeError) as error:
+        raise SetupError(
+            f"A data set's items cannot be stacked into a batch ({str(error).splitlines()[0]}). Give "
+            "LocalTraining(collate_fn=...), or a DataLoader that has a collate_fn."
+        ) from error
 
 
 def check_wrapped(name: str, data: Any) -> None:
@@ -106,7 +118,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def transferred(model: Any, batch: Any, device: torch.device) -> Any:
     """A batch after a LightningModule's three transfer hooks, in which it may well normalise its inputs."""
-    if not isinstance(model, DataHooks):
+    if not is_a(model, "LightningModule"):
         return batch
     batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, 0), device, 0)
     return model.on_after_batch_transfer(batch, 0)

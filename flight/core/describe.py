@@ -23,13 +23,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import Trainer
 from lightning.fabric.loggers import Logger
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch import Tensor, nn
 
 from flight.core import code
+from flight.core.flavours import is_trainer
 from flight.core.outline import Described, content_hash, outline, stored_name
 
 __all__ = [
@@ -62,7 +62,7 @@ def describe(value: Any) -> Any:
 def is_resource(value: Any) -> bool:
     """Whether an object belongs to the process and not to the experiment, as a file, a lock or a logger does."""
     kind = type(value)
-    if isinstance(value, (*_GENERATORS, Iterator, torch.device, Trainer, Logger, ModuleType)):
+    if isinstance(value, (*_GENERATORS, Iterator, torch.device, Logger, ModuleType)) or is_trainer(value):
         return True
     package = code.package_of(kind)
     closes = hasattr(kind, "__exit__") and not isinstance(value, torch.autocast)

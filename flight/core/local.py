@@ -1,11 +1,13 @@
 """How a client trains in one visit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flight.core.contracts import LOOPS
+from flight.core.flavours import is_a
+from flight.core.loaders import Loaded
 from flight.errors import SetupError, check_choice, check_count, check_positive, check_range
 from flight.errors.types import typed
 
@@ -40,6 +42,12 @@ class LocalTraining:
             the GPU's free memory.
         stack: Train this many clients as one batched computation. Results depend on it by rounding, and by the
             draws of random layers.
+        count: With "run", the module's `current_epoch`, `global_step`, `max_epochs`, `estimated_stepping_batches`
+            and schedulers run over all rounds. By default, or with "visit", they begin anew in each visit.
+        collate_fn: Makes a batch from a list of items, for every data set that is not given as a DataLoader.
+        loader_workers: Processes that read the training batches; with 0, the training process does. Each batch
+            then has a seed of its own, so that the number changes no bit. By default a loader's `num_workers`.
+        callbacks: Lightning's callbacks. Each visit's Trainer gets fresh copies.
     """
 
     epochs: int | None = None
@@ -58,6 +66,10 @@ class LocalTraining:
     compile: bool = False
     lanes: int | None = None
     stack: int | None = None
+    count: str | None = None
+    collate_fn: Callable[[Any], Any] | None = None
+    loader_workers: int | None = None
+    callbacks: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
@@ -91,11 +103,33 @@ class LocalTraining:
             raise SetupError(
                 f"local.lanes={self.lanes} needs local.loop=graph. Choose it, or unset local.lanes."
             )
-        clashes = {"loop=lightning": self.loop == "lightning", "lanes": self.lanes, "compile": self.compile}
+        self._check_lightning_parts()
+        clashes = {name: getattr(self, name) for name in ("lanes", "compile", "loader_workers", "callbacks")}
+        clashes["loop=lightning"] = self.loop == "lightning"
         for other in filter(clashes.get, clashes) if self.stack else ():
             raise SetupError(
                 f"local.stack={self.stack} cannot be combined with local.{other}. Leave one out."
             )
+
+    def _check_lightning_parts(self) -> None:
+        """A default becomes None however it is spelt, so that it is the same run."""
+        check_choice("local.count", self.count or "visit", ("visit", "run"))
+        object.__setattr__(self, "count", "run" if self.count == "run" else None)
+        object.__setattr__(self, "callbacks", tuple(self.callbacks or ()) or None)
+        if self.loader_workers is not None:
+            check_count("local.loader_workers", self.loader_workers, least=0)
+            check_range("local.loader_workers", self.loader_workers, 0, 256)
+        for callback in self.callbacks or ():
+            name = type(callback).__name__
+            if not is_a(callback, "Callback"):
+                raise SetupError(
+                    f"local.callbacks holds a {name}: give instances of Lightning's Callback. "
+                    "flight's own callbacks go in Federation(callbacks=...)."
+                )
+            if self.loop in ("lean", "graph"):
+                raise SetupError(
+                    f"{name} needs a Trainer, which local.loop={self.loop} lacks. Use local.loop=auto."
+                )
 
     @property
     def schedule_ends(self) -> bool:
@@ -104,6 +138,8 @@ class LocalTraining:
 
     def batches_in(self, data: Any) -> int:
         """The batches in one epoch over a client's data."""
+        if isinstance(data, Loaded):
+            return data.batches
         full, rest = divmod(len(data), self.batch_size)
         return full + (not full or (rest > 1 and not self.drop_last))
 

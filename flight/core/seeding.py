@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def _sequence(seed: int, purpose: str, numbers: tuple[int, ...]) -> np.random.SeedSequence:
@@ -35,6 +36,18 @@ def seed_globals(seed: int, device: torch.device = CPU) -> None:
         torch.cuda.manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
+
+
+def reseed(generators: Iterable[Any], seed: int, purpose: str) -> None:
+    """Give each of a user's own generators a new stream."""
+    for index, generator in enumerate(generators):
+        own = derive(seed, purpose, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
 
 
 def get_states(device: torch.device = CPU) -> list[Any]:

@@ -70,6 +70,7 @@ class Visit:
     calls: dict[nn.Module, list[Call]] = field(default_factory=dict)
     replies: dict[str, Any] = field(default_factory=dict)
     phases: Callable[..., dict[str, float]] | None = None  # the engine's means to `train`
+    readers: Any = None  # and to read batches in other processes
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Report a number under exactly this name. Several values in a visit are averaged."""

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from flight.core import Visit
 from flight.core.batches import in_order, inputs_and_labels, place, transferred
 from flight.core.contracts import Classifies, Encodes, offers, traits
-from flight.core.rule import overrides
+from flight.core.flavours import has_own
 from flight.errors import SetupError
 from flight.evaluation.features import BATCH, extract
 from flight.evaluation.knn import Places, Voting, knn_predictions, outvoted
@@ -58,7 +58,7 @@ class Scorer:
     def stage(self, model: LightningModule) -> str | None:
         """Whose step scores the module: "validation" or "test"."""
         stages = ("validation", "test") if self.prefix == "val" else ("test", "validation")
-        return next((stage for stage in stages if overrides(model, LightningModule, f"{stage}_step")), None)
+        return next((stage for stage in stages if has_own(model, f"{stage}_step")), None)
 
     def by_knn(self, model: LightningModule) -> bool:
         return not self.stage(model) and not _classifies(model)
@@ -117,7 +117,7 @@ class Scorer:
 
 
 def _classifies(model: LightningModule) -> bool:
-    return overrides(model, LightningModule, "forward") and traits(model).uses_labels
+    return has_own(model, "forward") and traits(model).uses_labels
 
 
 def _by_logits(model: Any, parts: Sequence[Any], device: torch.device) -> list[Predictions] | None:

@@ -11,7 +11,8 @@ from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric, MetricCollection
 
 from flight.core import Visit
-from flight.core.batches import in_order, transferred
+from flight.core.batches import transferred
+from flight.core.loaders import lend_hooks, scored_batches
 from flight.core.recorder import Recorder
 
 
@@ -29,11 +30,12 @@ def by_step(
         recorder.log(name, value, *args, **options)
 
     vars(model)["log"] = log
+    lend_hooks(parts[0], model)
     step, finite = getattr(model, f"{stage}_step"), True
     indexed = is_param_in_hook_signature(step, "batch_idx", min_args=2)
     getattr(model, f"on_{stage}_epoch_start")()
     for index, (batch, size) in enumerate(
-        b for data in parts for b in in_order(data, max(visit.local.batch_size, 32), visit.device)
+        b for data in parts for b in scored_batches(data, max(visit.local.batch_size, 32))
     ):
         recorder.batch_size = size
         with _LastOutput(model) as output:

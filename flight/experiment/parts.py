@@ -157,6 +157,5 @@ def build_optimizer(settings: Settings) -> Optimizer:
 
 
 def build_local(settings: Settings) -> LocalTraining:
-    return LocalTraining(
-        **{field.name: settings["local"][field.name] for field in dataclasses.fields(LocalTraining)}
-    )
+    names = {field.name for field in dataclasses.fields(LocalTraining)}
+    return LocalTraining(**{key: value for key, value in settings["local"].items() if key in names})

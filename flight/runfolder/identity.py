@@ -20,6 +20,7 @@ from flight.core.describe import (
     outline,
     stored_name,
 )
+from flight.core.flavours import is_a
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
 from flight.runfolder.settings import WEIGHTS_HASH, WEIGHTS_PLACES, differences, essential
@@ -83,7 +84,7 @@ def _inside_layers(model: LightningModule, within: Describer) -> dict[str, Any]:
     """The layers' settings that their hash does not cover. Most modules have none."""
     found = {}
     for path, layer in list(model.named_modules())[1:]:
-        base = _BASE_ATTRIBUTES if isinstance(layer, LightningModule) else ()
+        base = _BASE_ATTRIBUTES if is_a(layer, "LightningModule") else ()
         values = layer_attributes(layer) | ({"hparams": layer.hparams} if base else {})
         for key, value in values.items():
             described = None if key in base else within(value)

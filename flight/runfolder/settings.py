@@ -18,6 +18,7 @@ INCIDENTAL = (
     "experiment",
     "local.compile",
     "local.lanes",
+    "local.loader_workers",
     "local.loop",
     "method",
     "output",

@@ -6,16 +6,15 @@ features of one fixed image, which the rebuilt backbone must give again.
 
 import json
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import torch
-from lightning.pytorch.core.hooks import DataHooks
 from torch import Tensor, nn
 
 from flight.core import seeding
 from flight.core.contracts import Encodes, offers
-from flight.core.rule import overrides
+from flight.core.copying import copy_module
+from flight.core.flavours import has_own, is_a
 
 FEATURES = "features"
 ENCODES_OTHERWISE = "encodes_otherwise"
@@ -27,12 +26,12 @@ def testimony(model: nn.Module, backbone: Any) -> dict[str, str]:
     if not {"channels", "size"} <= backbone.architecture.keys():
         return {}
     if model.training:
-        model = deepcopy(model)
+        model = copy_module(model)
         model.eval()
         backbone = model.backbone
     features = _features(backbone, backbone)
     hooks = ("on_before_batch_transfer", "on_after_batch_transfer")
-    prepares = isinstance(model, DataHooks) and any(overrides(model, DataHooks, hook) for hook in hooks)
+    prepares = is_a(model, "LightningModule") and any(has_own(model, hook) for hook in hooks)
     differs = offers(model, Encodes) and not _close(_features(model.encode, backbone), features)
     return {FEATURES: json.dumps(features.tolist())} | (
         {ENCODES_OTHERWISE: "true"} if prepares or differs else {}

@@ -45,6 +45,7 @@ class Fitting:
     def __init__(self, given: Arguments, rounds: int, overwrite: bool = False) -> None:
         self.given, self.rounds, self.overwrite, self.ranks = given, rounds, overwrite, find_ranks()
         self._drop_replaced: Callable[[], None] = lambda: None
+        self._ending = ExitStack()
         if self.ranks.size > 1 and given.workers not in (1, self.ranks.size):
             raise SetupError(
                 f"workers={given.workers}, but {self.ranks.launcher} started {self.ranks.size}. Leave workers unset."
@@ -60,7 +61,12 @@ class Fitting:
         self.provenance = Provenance(given, supplied, self.modules, self.device, self.precision, rounds)
 
     def complete(self) -> Result:
-        with signals.handled(), self.given.hardware.applied(self.device), joined(self.ranks) as links:
+        with (
+            signals.handled(),
+            self.given.hardware.applied(self.device),
+            joined(self.ranks) as links,
+            self._ending,
+        ):
             if links is not None and links.rank != SERVER:
                 return self._follow(links)
             with _write_errors(self.given.output, self.overwrite), ExitStack() as stack:
@@ -97,12 +103,13 @@ class Fitting:
         )
         if isinstance(self.modules, OneBase):
             plan = self.modules.left_out_of(plan)
-        planning.check_sizes(plan.sizes, model, local)
+        planning.check_sizes(plan)
         planning.warn_of_oddities(plan)
         if not plan.same_model:
             planning.check_shared_layers(plan)
         plan = choose_loop(plan, self.device)
         self.engine = new_engine(Brief.of(plan), self.device)
+        self._ending.callback(self.engine.brief.readers.close)
         # Until the run begins, nothing may touch its folder.
         store = ClientStore(None, given.cache_bytes, int(STATE_SHARE * free_bytes(self.device)))
         run = Run(plan, self.device, plan.initial.to(self.device), store, OneProcess(self.engine))

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,7 +14,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from flight.core import ClientRule, LocalTraining, Plan, Weights, seeding
 from flight.core.batches import check_wrapped
 from flight.core.contracts import ServesBatches, offers, traits
+from flight.core.copying import add_hooks, copy_module, gradient_hooks
+from flight.core.flavours import has_own, is_a
 from flight.core.lineage import wake
+from flight.core.loaders import Loaded
 from flight.core.sharing import shared_names, statistics_names
 from flight.core.usercode.reach import Reach
 from flight.core.usercode.source import calls_on_batches
@@ -39,6 +41,13 @@ class Modules:
         self._factory = None if isinstance(model, nn.Module) else model
         self._template = self._own(model) if self._factory is None else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "hooks": [] if self._template is None else gradient_hooks(self._template)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        add_hooks(state["_template"], state.pop("hooks"))
+        vars(self).update(state)
+
     @property
     def same(self) -> bool:
         return self._template is not None
@@ -46,7 +55,7 @@ class Modules:
     def __call__(self, client: int) -> LightningModule:
         if self._factory is None:
             assert self._template is not None
-            return deepcopy(self._template)
+            return copy_module(self._template)
         with seeding.seeded(self._seed):  # one seed for all, so that layers in common start equal
             return self._own(self._factory(client))
 
@@ -68,15 +77,15 @@ class Modules:
 
     def _own(self, model: Any) -> LightningModule:
         name = type(model).__name__
-        if not isinstance(model, LightningModule):
+        if not is_a(model, "LightningModule"):
             raise SetupError(f"{name} is not a LightningModule: derive it from `lightning.LightningModule`.")
         for method in ("training_step", "configure_optimizers"):
-            if getattr(type(model), method) is getattr(LightningModule, method) and method not in vars(model):
+            if not has_own(model, method):
                 raise SetupError(f"{name} has no {method}, so a client cannot train it. Define one.")
         if any(nn.parameter.is_lazy(tensor) for tensor in named_tensors(model).values()):
             raise SetupError(f"{name} has lazy layers. Pass one batch through it first.")
         try:
-            model = deepcopy(model).cpu()
+            model = copy_module(model).cpu()
         except Exception as error:
             raise SetupError(f"{name} cannot be copied for the clients: {error}") from error
         model.zero_grad()
@@ -108,18 +117,30 @@ def check_dataset(name: str, data: Any) -> Any:
     indexed = hasattr(data, "__getitem__") or offers(data, ServesBatches)
     if isinstance(data, DataLoader | IterableDataset) or not indexed or not hasattr(data, "__len__"):
         raise SetupError(
-            f"{name} is a {type(data).__name__}: give a data set with a length and indices. flight does the batching."
+            f"{name} is a {type(data).__name__}: give a data set with a length and indices, or a DataLoader of one."
         )
     check_wrapped(name, data)
     return data
 
 
-def check_sizes(sizes: Sequence[int], model: LightningModule, local: LocalTraining) -> None:
+def check_sizes(plan: Plan) -> None:
     """Refuse clients that could take no step, which would otherwise count without having trained."""
+    model, local, sizes = plan.model, plan.local, plan.sizes
     normalises = any(isinstance(layer, _BatchNorm) and layer.training for layer in model.modules())
     least = max(traits(model).smallest_batch, 2 if normalises else 1)
     why = f"{type(model).__name__} needs batches of at least {least}"
-    if local.batch_size < least:
+    loaders = {client: data for client, data in enumerate(plan.data) if isinstance(data, Loaded)}
+    for client, loader in loaders.items():
+        if loader.batch_size < least:
+            gives = f"batches of {loader.batch_size}" if loader.batches else "no batch"
+            raise SetupError(
+                f"The loader of client {client} gives {gives}, but {why}. Check its batch_size and drop_last."
+            )
+        if local.compile and loader.batch_size != local.batch_size:
+            raise SetupError(
+                f"local.compile needs the loaders' batch size: set local.batch_size={loader.batch_size}."
+            )
+    if local.batch_size < least and len(loaders) < plan.clients:
         raise SetupError(f"local.batch_size={local.batch_size}, but {why}.")
     if small := [f"client {client} has {size}" for client, size in enumerate(sizes) if size < least]:
         more = f", and {len(small) - 5} more have too few" if len(small) > 5 else ""
@@ -132,7 +153,10 @@ def check_sizes(sizes: Sequence[int], model: LightningModule, local: LocalTraini
 def warn_of_oddities(plan: Plan) -> None:
     """What is allowed, and probably not meant."""
     warn_of_stray_hooks([plan.model, *plan.rules, *plan.callbacks])
-    _warn_of_dropped(plan.sizes, plan.local)
+    _warn_of_dropped(
+        [0 if isinstance(data, Loaded) else size for data, size in zip(plan.data, plan.sizes, strict=True)],
+        plan.local,
+    )
     if draws_once(getattr(plan.model, "augment", None)) and calls_on_batches(
         Reach([type(plan.model)]), "augment"
     ):

@@ -42,7 +42,9 @@ class Provenance:
         return self._completed(describe(self._settings), schedule_rounds)
 
     def _completed(self, config: dict[str, Any], schedule_rounds: int | None = None) -> dict[str, Any]:
-        if self.given.local.schedule_ends and isinstance(config.get("local"), dict):
+        if (self.given.local.schedule_ends or self.given.local.count) and isinstance(
+            config.get("local"), dict
+        ):
             config["local"]["schedule_rounds"] = None if schedule_rounds == self.rounds else schedule_rounds
         return {**config, "rounds": self.rounds, "seed": self.given.seed}
 

@@ -11,6 +11,7 @@ from lightning import LightningModule
 
 from flight.core import Aggregator, Callback, ClientRule, Sampler
 from flight.core.contracts import ReceivesWeights
+from flight.core.flavours import lightning_of
 from flight.core.usercode.reach import functions_in, is_own, mentioned
 
 _KINDS = (ClientRule, Callback, Aggregator, Sampler, LightningModule)
@@ -34,9 +35,7 @@ def warn_of_stray_hooks(parts: Sequence[Any]) -> None:
     }
     for kind, found in methods.items():
         inherited = {name for base in kind.__mro__ if not is_own(base) for name in vars(base)}
-        hooks = {
-            name: hook for base in _KINDS if issubclass(kind, base) for name, hook in _hooks(base).items()
-        }
+        hooks = {name: hook for base in _KINDS if _is(kind, base) for name, hook in _hooks(base).items()}
         free = {name: hook for name, hook in hooks.items() if name not in dict(found)}
         for name, method in found:
             if name.startswith("_") or name in used or name in inherited or name in hooks:
@@ -65,9 +64,13 @@ def _advice(kind: type, name: str, method: FunctionType, free: dict[str, Any]) -
     for close in difflib.get_close_matches(name, free, cutoff=0.7 if takes_hooks_arguments else 0.85):
         if is_like(free[close]):
             return f"Did you mean {close}?"
-    if takes_hooks_arguments and not issubclass(kind, LightningModule):
+    if takes_hooks_arguments and not _is(kind, LightningModule):
         return f"The hooks that it could add are {', '.join(hook for hook in free if hook.startswith(_PREFIXES))}."
     return None
+
+
+def _is(kind: type, base: type) -> bool:
+    return issubclass(kind, lightning_of(kind).LightningModule if base is LightningModule else base)
 
 
 def _hooks(base: type) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from flight.client.lean_loop import LeanLoop, parameters_of, unprofiled_step
+from flight.client.lean_loop import LeanLoop, parameters_of, unprofiled_step, wants_closure
 from flight.client.replay import Replays, Step, When
 from flight.client.training import Training
 from flight.core import seeding
 from flight.core.contracts import traits
+from flight.core.current import Guarded, during
 from flight.core.recorder import Tape
 from flight.errors import SetupError
 
@@ -22,6 +23,8 @@ def check_optimizer(model: Any, optimizer: Optimizer, schedulers: list[Any]) -> 
     odd = None
     if type(optimizer) is not SGD:
         odd = type(optimizer).__name__
+    elif wants_closure(optimizer):
+        odd = "SGD with a hook before its step"
     elif schedulers:
         odd = f"the scheduler {type(schedulers[0]['scheduler']).__name__} (local.schedule works)"
     elif any(group["dampening"] for group in optimizer.param_groups):
@@ -78,13 +81,13 @@ class GraphLoop(LeanLoop):
             training.count_step(self.optimizer)
             self._hold_rates()
             when = When(self._number, epoch, training.is_ending())
-            full = sum(sizes) == training.local.batch_size * training.local.accumulate
+            full = sum(sizes) == training.batch_size * training.local.accumulate
             taken = self._replays.take(Step(run, batches, self.model, state, key, when, common=full))
             visit.recorder.extend(taken, (entry.value for entry in taken.entries))
             if self._unstepped:
                 pairs = zip(self._parameters, taken.gradients, strict=True)
                 self._unstepped -= {parameter for parameter, gradient in pairs if gradient is not None}
-            self.trainer.global_step = training.steps
+            self.trainer.global_step = training.clock.global_step + training.steps
             yield
         for parameter, gradient in zip(self._parameters, taken.gradients, strict=True):
             parameter.grad = gradient
@@ -137,14 +140,21 @@ class GraphLoop(LeanLoop):
         outer = visit.recorder, model.log
         visit.recorder, vars(model)["log"], self._capturable = taken, taken.log, capturable
         self.trainer = model._trainer
-        self.trainer.global_step = done
+        self.trainer.global_step = self.training.clock.global_step + done
         try:
-            for index, batch, taken.batch_size in zip(indices, batches, sizes, strict=True):
-                self._train_on(batch, index, steps=index == indices[-1])
+            with during(Guarded(self._refuse)):
+                for index, batch, taken.batch_size in zip(indices, batches, sizes, strict=True):
+                    self._train_on(batch, index, steps=index == indices[-1])
         finally:
             visit.recorder, vars(model)["log"] = outer
         taken.gradients = [parameter.grad for parameter in self._parameters]
         return taken
+
+    def _refuse(self, cause: str) -> None:
+        raise SetupError(
+            f"{type(self.model).__name__} cannot be replayed, as {cause}. Keep that in an attribute in "
+            "on_train_start, or use local.loop=lean."
+        )
 
     def _step(self) -> None:
         self._finish_gradients()

@@ -10,6 +10,7 @@ from flight.client.engine import Brief
 from flight.client.lean_loop import check_lean, optimizer_and_schedulers
 from flight.client.live import LiveModel
 from flight.core import ClientRule
+from flight.core.flavours import has_own
 from flight.core.rule import overrides
 from flight.errors import SetupError
 
@@ -45,7 +46,7 @@ def check_parts(live: LiveModel, brief: Brief) -> None:
         refuse(model, "it needs " + str(error).partition(" needs ")[2].partition(", which local.loop")[0])
     if not brief.same_model:
         refuse(model, "the clients' modules come from a function, so they may differ")
-    if hooks := [hook for hook in _UNSTACKED_HOOKS if overrides(model, LightningModule, hook)]:
+    if hooks := [hook for hook in _UNSTACKED_HOOKS if has_own(model, hook)]:
         refuse(model, f"it has its own {', '.join(hooks)}")
     if live.with_extra or live.snapshot.generators:
         refuse(model, "it has extra state" if live.with_extra else "it has a random generator of its own")

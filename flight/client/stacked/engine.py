@@ -26,6 +26,7 @@ from flight.core.contracts import allows
 from flight.core.messages import Job
 from flight.core.recorder import Tape
 from flight.core.rule import overrides
+from flight.core.usercode.reach import Reach
 
 
 class _Due(NamedTuple):
@@ -44,7 +45,9 @@ class Stacked(OneByOne):
         self._found = rehearse(live, brief, device)
         self._knows_place = self._found.reads_place or allows(live.model, "graph")
         untouched = not any(overrides(rule, ClientRule, "on_batch") for rule in brief.rules)
+        untouched &= brief.local.loader_workers is None
         self._joins = untouched and not has_transfer_hooks(live.model) and can_join(brief.data)
+        self._reads_visit = "current_visit" in Reach([live.model]).names
         self._stacks = 0
         self._make_room(min(brief.local.stack or 1, brief.clients_per_round))
 
@@ -71,7 +74,7 @@ class Stacked(OneByOne):
         visits = [visiting.new_visit(job, brief, self.device, placed=not self._joins) for job in jobs]
         stack.forget()
         seeding.seed_globals(seed, self.device)
-        if door.are_alike(jobs, live, brief):
+        if door.are_alike(jobs, live, brief, self._reads_visit):
             with blamed(name):
                 trainings = [Training(live.model, visit, brief.rules, self.check) for visit in visits]
                 self._take_steps(members := door.enter_all(stack, live, jobs, trainings))
@@ -104,7 +107,8 @@ class Stacked(OneByOne):
 
     def _steps_of(self, member: Member, row: int, feed: Any) -> Iterator[_Due]:
         training, local, visit = member.training, member.training.local, member.training.visit
-        fixed, counts = (local.accumulate, local.clip_norm, *visit.varying), self._stack.counts[row]
+        counts = self._stack.counts[row]
+        fixed = (local.accumulate, local.clip_norm, local.count and training.clock, *visit.varying)
         for epoch in count():
             for group in training.by_step(feed.epoch(training, row)):
                 if not training.steps or local.schedule == "linear":

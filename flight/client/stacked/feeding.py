@@ -11,6 +11,8 @@ from torch.utils.data import TensorDataset
 
 from flight.client.training import Training
 from flight.core.batches import fetcher, place, transferred
+from flight.core.current import CurrentVisit, during
+from flight.core.loaders import lend_hooks
 from flight.data import ImageSet
 from flight.errors import SetupError
 
@@ -29,7 +31,14 @@ class Apart:
     """Each client reads its own batches, which pass through its rules and the module's transfer hooks."""
 
     def epoch(self, training: Training, row: int) -> Iterator[Any]:
-        return (transferred(training.model, batch, training.visit.device) for batch in training)
+        visit, batches = training.visit, iter(training)
+        while True:
+            with during(CurrentVisit(visit.client, visit.round)):
+                if (batch := next(batches, self)) is self:
+                    return
+                lend_hooks(visit.data, training.model)
+                batch = transferred(training.model, batch, visit.device)
+            yield batch
 
     def form(self, batch: Any) -> Hashable:
         """Only batches of one form can be stacked."""

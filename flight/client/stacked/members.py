@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch.optim import Optimizer
 
 from flight.client import visiting
@@ -16,6 +15,7 @@ from flight.client.stacked.checks import check_shared, check_unhooked, checked_o
 from flight.client.stacked.stack import Stack
 from flight.client.training import Training
 from flight.core import ClientRule, Update, Visit
+from flight.core.flavours import has_own
 from flight.core.messages import Job
 from flight.core.rule import overrides
 
@@ -31,13 +31,13 @@ class Member:
     rates: list[float]
 
 
-def are_alike(jobs: list[Job], live: LiveModel, brief: Brief) -> bool:
+def are_alike(jobs: list[Job], live: LiveModel, brief: Brief, reads_visit: bool) -> bool:
     """Whether the clients are sent the same whole module, keep nothing, and have no hook to call."""
     hooked = any(
         overrides(rule, ClientRule, hook) for rule in brief.rules for hook in ("on_receive", "on_send")
     )
-    hooked |= live.greets or any(overrides(live.model, LightningModule, hook) for hook in _MODULE_HOOKS)
-    plain = all(job.weights is jobs[0].weights and not job.state for job in jobs)
+    hooked |= live.greets or any(has_own(live.model, hook) for hook in _MODULE_HOOKS)
+    plain = all(job.weights is jobs[0].weights and not job.state for job in jobs) and not reads_visit
     return (
         plain and not hooked and not brief.local.keep_optimizer and len(jobs[0].weights) == len(live.tensors)
     )
@@ -116,7 +116,9 @@ def leave(stack: Stack, row: int, live: LiveModel, member: Member, brief: Brief)
             optimizer.state[live.tensors[name]] = {
                 key: values[row] for key, values in moments.items()
             } | counted
-        vars(_attach(training)).update(global_step=training.steps, optimizers=[optimizer])
+        vars(_attach(training)).update(
+            global_step=training.clock.global_step + training.steps, optimizers=[optimizer]
+        )
         live.model.on_train_end()
         live.model.on_fit_end()
         return visiting.send(live, training, brief)

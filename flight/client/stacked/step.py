@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 from torch.optim import SGD
 
@@ -14,8 +14,9 @@ from flight.client.stacked.checks import refuse
 from flight.client.stacked.layers import StackedLayers
 from flight.client.stacked.stack import Rows, Stack
 from flight.client.training import RETURNED, Training
+from flight.core.current import Guarded, during
+from flight.core.flavours import has_own
 from flight.core.recorder import Tape
-from flight.core.rule import overrides
 
 _PLACES = ("current_epoch", "is_last_batch", "estimated_stepping_batches", "num_training_batches")
 
@@ -86,10 +87,20 @@ class StackedStep:
         """Set what the module can ask its trainer, and return the batch's index."""
         training, place = self.training, self.place
         index, unshared = place.indices[number], Unshared(training.model)
-        facts = (place.epoch, index + 1 == len(training), training.planned_steps, len(training))
+        clock = training.clock
+        facts = (
+            clock.current_epoch + place.epoch,
+            index + 1 == len(training),
+            clock.estimated_stepping_batches,
+            len(training),
+        )
         trainer = vars(training.model.trainer)
         trainer.update(zip(_PLACES, facts if place.known else [unshared] * len(facts), strict=True))
-        trainer.update(global_step=place.done, optimizers=[self.rows.optimizer])
+        trainer.update(
+            global_step=clock.global_step + place.done,
+            max_epochs=clock.max_epochs,
+            optimizers=[self.rows.optimizer],
+        )
         return index if place.known else unshared
 
     def _train_on(self, batch: Any, index: Any, taken: Taken, steps: bool) -> None:
@@ -103,7 +114,7 @@ class StackedStep:
             model.trainer.global_step += 1
         if not taken.has("train/loss"):
             taken.add(RETURNED, outputs["loss"], taken.batch_size)
-        if overrides(model, LightningModule, "on_train_batch_end"):
+        if has_own(model, "on_train_batch_end"):
             self._mapped(self._after_batch, taken, index, batch, outputs)
 
     def _forward(self, index: Any, batch: Any) -> dict[str, Tensor]:
@@ -138,7 +149,8 @@ class StackedStep:
                 at: entry.value.reshape(()) for at, entry in entries if isinstance(entry.value, Tensor)
             }
 
-        outputs, logged = torch.vmap(one_client, randomness="different")(self.rows.tensors, *inputs)
+        with during(Guarded(partial(refuse, self.training.model), round=self.training.visit.round)):
+            outputs, logged = torch.vmap(one_client, randomness="different")(self.rows.tensors, *inputs)
         for at, values in logged.items():
             tape.entries[at] = tape.entries[at]._replace(value=values)
         return outputs

@@ -10,9 +10,8 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from lightning import LightningModule
-
 from flight.core.callback import Callback
+from flight.core.flavours import lightning_of
 from flight.core.rule import ClientRule
 from flight.core.usercode import bytecode, source
 from flight.core.usercode.contents import holds_numbers
@@ -101,7 +100,9 @@ class Flow:
         """Whether its value can get, through any of the changed places, to somewhere that is no mere record."""
         reached = [start]
         for place in reached:
-            for use in (use for use in self._uses if (use.stale or place is not start) and use.name.means(place)):
+            for use in (
+                use for use in self._uses if (use.stale or place is not start) and use.name.means(place)
+            ):
                 if use.into is None or isinstance(place.value, GENERATORS):
                     return True
                 for name in use.into:
@@ -250,7 +251,7 @@ def _kind(target: ast.expr, given: Sequence[ast.AST], scope: Scope) -> str:
     """
     if not scope.conditional:
         return "change"
-    if not _is(scope.holder, ClientRule | LightningModule):
+    if not _is(scope.holder, ClientRule | lightning_of(scope.holder).LightningModule):
         return "fill"
     fixed = {id(node.value) for node in given if isinstance(node, ast.Attribute) and node.attr in _FIXED}
     used = {node.id for node in given if isinstance(node, ast.Name) and id(node) not in fixed}

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule, Trainer
 from torch import Tensor
 
+from flight.core.flavours import is_trainer, lightning_of
 from flight.core.rule import ClientRule
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 ABSENT = "(absent)"
-_LEAVES = (NoneType, Number, str, bytes, range, Tensor, np.ndarray, np.generic, Path, logging.Logger, Trainer)
+_LEAVES = (NoneType, Number, str, bytes, range, Tensor, np.ndarray, np.generic, Path, logging.Logger)
 _LIBRARIES = ("flight", "lightning", "pytorch_lightning", "torch")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib")})
 _ENTRIES = 256  # looked at in any one container: a long one holds more of the same
@@ -36,7 +36,7 @@ def is_own(thing: Any) -> bool:
         return _is_own(thing.__name__, vars(thing).get("__file__"))
     if isinstance(thing, FunctionType):
         return _is_own(str(thing.__globals__.get("__name__")), thing.__code__.co_filename)
-    if issubclass(thing, LightningModule | ClientRule):
+    if issubclass(thing, lightning_of(thing).LightningModule | ClientRule):
         return thing.__module__.partition(".")[0] not in _LIBRARIES
     module = sys.modules.get(thing.__module__)
     return module is None or is_own(module)
@@ -152,7 +152,7 @@ class Reach:
         queue = deque((value, start, False) for value in waiting)
         while queue:
             value, root, is_held = queue.popleft()
-            if isinstance(value, _LEAVES) or id(value) in self._seen:
+            if isinstance(value, _LEAVES) or id(value) in self._seen or is_trainer(value):
                 continue
             self._seen[id(value)] = value
             if (is_held or root is not None) and isinstance(value, FunctionType) and self._owns(value):
@@ -193,7 +193,7 @@ class Reach:
         return type(value), *inside, *(each for name, each in attributes.items() if name != "_arguments")
 
     def _class(self, kind: type) -> Iterator[Any]:
-        if is_own(kind) and issubclass(kind, LightningModule | ClientRule):
+        if is_own(kind) and issubclass(kind, lightning_of(kind).LightningModule | ClientRule):
             self._packages.add(kind.__module__.partition(".")[0])
         yield from kind.__bases__
         if kind.__module__.startswith("flight.") or self._owns(kind):

@@ -1,0 +1,101 @@
+"""The Trainer of a visit, with its callback and strategy, for either of Lightning's two packages."""
+
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from flight.client.training import Training
+
+
+@cache
+def parts_for(lightning: Any) -> Any:
+    def derived(own: type, base: type) -> type:
+        return type(base.__name__, (own, base), {"__module__": __name__})
+
+    return SimpleNamespace(
+        Trainer=derived(_OnTheClock, lightning.Trainer),
+        Environment=import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment,
+        Hooks=derived(_Hooks, lightning.Callback),
+        StayOnDevice=derived(_StayOnDevice, lightning.strategies.SingleDeviceStrategy),
+    )
+
+
+class _OnTheClock:
+    """Tells the module the time of the visit's clock. The loops go by counters of their own."""
+
+    visit_training: Any = None
+    first_epoch = 0
+
+    @property
+    def current_epoch(self) -> int:
+        return self.first_epoch + super().current_epoch  # type: ignore[misc]
+
+    @current_epoch.setter
+    def current_epoch(self, epoch: int) -> None:
+        self.first_epoch += epoch - self.current_epoch
+
+    @property
+    def global_step(self) -> int:
+        training, counted = self.visit_training, super().global_step  # type: ignore[misc]
+        if training is None or not training.local.count:
+            return counted
+        return training.clock.global_step + (
+            counted if training.model.automatic_optimization else training.steps_done
+        )
+
+    def _length(self, name: str) -> int:
+        return getattr(super() if self.visit_training is None else self.visit_training.clock, name)
+
+    max_epochs = property(lambda self: self._length("max_epochs"))
+    max_steps = property(lambda self: self._length("max_steps"))
+    estimated_stepping_batches = property(lambda self: self._length("estimated_stepping_batches"))
+
+
+class _Hooks:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self._metrics: dict[str, Any] = {}  # the torchmetrics objects that were logged in this epoch
+
+    def log_for_module(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        """Schedulers and callbacks may read `trainer.callback_metrics`, so Lightning hears of each value too."""
+        model = self.training.model
+        self.training.visit.recorder.log(name, value, *args, **options)
+        if not isinstance(value, nn.Module):
+            type(model).log(model, name, value, *args, **options)
+            return
+        self._metrics[name] = value
+        if model._current_fx_name == "on_train_epoch_end":
+            self.on_train_epoch_end(model.trainer, model)
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        trainer.fit_loop.max_epochs = self.training.epochs or -1  # it has taken the clock's for its own
+        schedulers = list(map(vars, trainer.lr_scheduler_configs))
+        self.training.start(trainer.optimizers, schedulers, getattr(trainer.precision_plugin, "scaler", None))
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Optimizer) -> None:
+        self.training.before_step(optimizer)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        training = self.training
+        training.after_batch(outputs)
+        if training.steps >= training.total_steps and (training.local.steps or training.visit.limit):
+            trainer.should_stop = True
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        trainer.callback_metrics.update({name: metric.compute() for name, metric in self._metrics.items()})
+        self._metrics.clear()
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self.training.visit.recorder.end_epoch()  # here, so that the module's own epoch end has had its turn
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.training.visit.recorder.end_epoch()
+
+
+class _StayOnDevice:
+    def teardown(self) -> None:
+        """The default moves the module and its optimiser to the CPU."""
