@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.methods import METHODS, STATEFUL, write_text_inputs
-from tests.tiny import differences, stored
+from tests.tiny import differences, rows_of, stored
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,18 +38,27 @@ def train(code, place, *words):
     environment = {**os.environ, **settings, "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-m", "tests.methods", *words]
     done = subprocess.run(command, cwd=place, env=environment, capture_output=True, text=True)
+    refused = set(re.findall(r"^(\w+) failed: .*exit status is 2\.", done.stderr, re.MULTILINE))
+    cause = ""
     for line in done.stderr.splitlines() if done.returncode else ():
-        if line.startswith("Error") or " failed: " in line:
-            print(f"{words[0]}: {line}")
-    return set(re.findall(r"^(\w+) failed: .*exit status is 2\.", done.stderr, re.MULTILINE))
+        if line.startswith("Error"):
+            cause = line
+        elif " failed: " in line:
+            if code == ROOT or line.split()[0] not in refused:
+                print(f"{words[0]}: {line} {cause}")
+            cause = ""
+    return refused
 
 
-def compare(ours, theirs):
-    """What differs between two finished runs."""
+def compare(ours, theirs, older):
+    """What differs between two finished runs, apart from metrics that the run `older` never logged."""
     try:
-        return list(differences(stored(ours), stored(theirs)))
-    except (AssertionError, AttributeError):
+        runs, known = [stored(ours), stored(theirs)], {key for row in rows_of(older) for key in row}
+    except (AssertionError, AttributeError, FileNotFoundError):
         return ["one of the runs did not finish"]
+    for run in runs:
+        run["rows"] = [{key: value for key, value in row.items() if key in known} for row in run["rows"]]
+    return list(differences(*runs))
 
 
 def main(commit, names):
@@ -69,12 +78,13 @@ def main(commit, names):
             tasks.append(pool.submit(train, ROOT, place, "here", *names))
             tasks += [pool.submit(stop_there_and_continue_here)] if stateful else []
             new, *_ = [task.result() for task in tasks]
-        found = {
-            name: compare(place / "here" / name, place / ("here" if name in new else "there") / name)
-            for name in names
-        }
-        for name in (name for name in stateful if name not in new):
-            found[f"{name}, continued"] = compare(place / "continued" / name, place / "here" / name)
+        found = {}
+        for name in names:
+            here = place / "here" / name
+            there = here if name in new else place / "there" / name
+            found[name] = compare(here, there, there)
+            if name in stateful and name not in new:
+                found[f"{name}, continued"] = compare(place / "continued" / name, here, there)
     for name, lines in found.items():
         more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
         verdict = f"DIFFERS: {lines[0]}{more}" if lines else "new" if name in new else "same"

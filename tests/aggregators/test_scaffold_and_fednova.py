@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 from flight import Callback, Federation, LocalTraining, SetupError
 from flight.aggregators import FedNova, FedProxClient, Scaffold
 from flight.aggregators.scaffold import CONTROL
+from flight.faults import ALIE, IPM, Gaussian, SignFlip
 from flight.functional import fednova_steps
 from flight.samplers import Multinomial
 from tests.aggregators.test_feddyn import Quadratic
@@ -101,6 +102,26 @@ def test_a_constant_gradient_becomes_the_clients_control_under_any_schedule(engi
         close(own, slopes)
 
 
+class TwoSteps(Slope):
+    def __init__(self, start):
+        super().__init__(start)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(2):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+
+def test_each_manual_step_on_one_batch_counts():
+    slopes, watch = vector([[1, -2], [3, 5]]), watch_controls()
+    options = {"local": LocalTraining(batch_size=2), "callbacks": [watch], "progress": False}
+    data = [TensorDataset(slope.repeat(4, 1)) for slope in slopes]
+    Federation(TwoSteps([0, 0]), data, aggregator=Scaffold(), **options).fit(1)
+    close(watch.seen[0][1], slopes)
+
+
 def test_a_visit_at_rate_zero_leaves_the_controls():
     watch, local = watch_controls(), {"schedule": lambda done: float(done != 1)}
     with pytest.warns(UserWarning, match="Round 2 changed no weight"):
@@ -124,6 +145,16 @@ def test_a_round_without_updates_changes_nothing(kind):
         federation(aggregator=kind(), **options).fit(2)
     assert_same(*watch.weights)
     assert_same(*watch.seen)
+
+
+@BOTH
+@pytest.mark.parametrize("fault", [SignFlip, Gaussian, ALIE, IPM])
+def test_faults_change_the_deltas_and_leave_the_replies(kind, fault):
+    honest, faulty = Watch(), Watch()
+    for callbacks in ([honest], [fault([0]), faulty]):
+        federation(aggregator=kind(), callbacks=callbacks).fit(1)
+    assert not faulty.weights[0].flat.equal(honest.weights[0].flat)
+    assert_same(faulty.updates[0][0].replies, honest.updates[0][0].replies)
 
 
 def test_fednova_with_equal_steps_is_fedavg_and_its_reply_is_free():
