@@ -1,5 +1,7 @@
 """Clients that hold parts of one source of images and train one kind of model."""
 
+from flight.config.lists import parts_of
+from flight.config.targets import builds
 from flight.core import seeding
 from flight.core.contracts import traits
 from flight.data import ImageData, Partition, partition
@@ -54,7 +56,7 @@ def build_clients(settings: Settings) -> Clients:
         record={**dealt.record(), "data": data.record},
         partition=dealt,
         site_test=dealt.test if uses_labels and isinstance(dealt.test, dict) else None,
-        unseen=dealt.unseen if uses_labels else None,
+        unseen=dealt.unseen if uses_labels or with_knn else None,
         names=site_names(dealt),
     )
 
@@ -78,7 +80,12 @@ def site_names(dealt: Partition) -> list[str] | None:
 
 
 def _is_personal(settings: Settings) -> bool:
-    return "_target_" in (settings.get("personal") or {})
+    """Whether unseen clients will adapt, and so cannot be scored on all their images."""
+    rules = {f"rules=[{name}]": part for name, part in parts_of(settings, "rules").items()}
+    rules["update"] = settings["update"]
+    return "_target_" in settings.get("personal", {}) or any(
+        builds(part, label, "flight.rules.personal.Personal") for label, part in rules.items()
+    )
 
 
 def _unlabelled(model: str, remedy: str = "") -> SetupError:

@@ -1,5 +1,7 @@
 """From the settings to each site's images."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,8 @@ from PIL import Image
 import flight
 from flight import SetupError
 from flight.config.overrides import expand
+from flight.experiment.evaluation.evaluate import evaluate_run
+from tests.tiny import rows_of
 
 SHADES = {"lima": 0, "oslo": 200, "rome": 50}
 
@@ -72,3 +76,30 @@ def test_the_spellings_of_one_choice_are_one_experiment(build):
 def test_what_cannot_be_done_is_refused(build, words, message):
     with pytest.raises(SetupError, match=message):
         _ = build(*words.split()).clients
+
+
+def scored(experiment):
+    experiment.fit()
+    return rows_of(experiment.folder)[-1]
+
+
+def test_sites_are_scored_by_name_and_an_evaluation_leaves_the_unseen_one_out(build):
+    row = scored(experiment := build("model=supervised", "partition.unseen=oslo"))
+    sites = {key.split("/")[1]: value for key, value in row.items() if re.fullmatch("site/.*/test/top1", key)}
+    assert sorted(sites) == ["lima", "rome"]
+    assert row["test/top1"] == pytest.approx(sum(sites.values()) / 2)
+    assert row["unseen/top1"] == row["unseen/site/oslo/top1"]
+    for words, sizes in (([], (32, 8)), (["data.test_limit=6", "name=less"], (32, 4))):
+        details = evaluate_run(experiment.folder, ["protocol=knn", "k=3", *words]).entry["details"]
+        assert (details["labelled"], details["tested"]) == sizes
+
+
+def test_an_encoder_is_scored_on_an_unseen_site_by_knn(build):
+    assert 0 <= scored(build("model=simclr", "partition.unseen=oslo", "knn.k=3"))["unseen/top1"] <= 100
+
+
+def test_under_a_personal_rule_an_unseen_client_adapts_on_other_images_than_score_it(build):
+    words = ["model=supervised", "partition=iid", "clients=3", "partition.unseen=1", "partition.holdout=0.25"]
+    words.append("data.layout=site/split/class")
+    assert list(map(len, build(*words).clients.unseen["2"])) == [0, 16]
+    assert list(map(len, build(*words, "personal=fedper").clients.unseen["2"])) == [12, 4]

@@ -159,7 +159,9 @@ def partition(
                 dealt = _deal(stocks, quotas)
                 notes += remarks
         parts = {number: pool[units.members(part)] for number, part in zip(numbers, dealt, strict=True)}
-    withheld |= {number: {"train": parts.pop(number).tolist(), "test": []} for number in leaving}
+    withheld |= {
+        number: {"site": False, "train": parts.pop(number).tolist(), "test": []} for number in leaving
+    }
 
     held = None
     if holdout:

@@ -1,6 +1,6 @@
 """Clients that take no part in training, and the test images of each site."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -15,8 +15,8 @@ from flight.data.partitions.subsets import labelled_subset
 from flight.data.partitions.within import Parts, hold_out
 from flight.errors import SetupError, check_count, nearest
 
-# For each unseen client, its indices into the training set under "train", and into the test set under "test".
-Withheld = dict[str, dict[str, list[int]]]
+# For each unseen client: whether it is a "site", and its indices into the "train" and the "test" set.
+Withheld = dict[str, dict[str, Any]]
 
 
 def choose_unseen(
@@ -48,12 +48,23 @@ def choose_unseen(
         )
     if among is not sites:
         return {}, [number for number in among if number in chosen], notes
-    owners = {"train": data.sites or [], "test": data.test_sites or []}
-    withheld = {
-        name: {split: _places(values, {name}).tolist() for split, values in owners.items()}
-        for name in sorted(chosen)
+    return of_sites(data, sorted(chosen)), [], notes
+
+
+def of_sites(data: ImageData, names: Iterable[str]) -> Withheld:
+    """What withholding these sites takes from the data."""
+
+    def places(sites: list[Any] | None, name: str) -> list[int]:
+        return [index for index, site in enumerate(sites or ()) if site is not None and str(site) == name]
+
+    return {
+        name: {"site": True, "train": places(data.sites, name), "test": places(data.test_sites, name)}
+        for name in names
     }
-    return withheld, [], notes
+
+
+def sites_in(withheld: Withheld | None) -> list[str]:
+    return [name for name, client in (withheld or {}).items() if client["site"]]
 
 
 def seen_indices(data: ImageData, withheld: Withheld | None, split: str = "train") -> np.ndarray:
@@ -74,9 +85,7 @@ def without_unseen(data: ImageData, withheld: Withheld | None) -> ImageData:
     changes: dict[str, Any] = {"train": data.train.relabelled(labels)}
     changes |= dict.fromkeys(("test", "test_sites", "test_groups", "knn_bank", "knn_queries"))
     if (other := data.labelled_set) is not None:
-        sites = withheld.keys() & set(map(str, data.sites or ()))
-        theirs = {"train": _places(other.sites or [], sites), "test": _places(other.test_sites or [], sites)}
-        other = without_unseen(other, {"": {split: part.tolist() for split, part in theirs.items()}})
+        other = without_unseen(other, of_sites(other, sites_in(withheld)))
         changes |= {"knn_bank": other.knn_bank, "knn_queries": other.knn_queries}
     elif data.test is not None and len(tested := seen_indices(data, withheld, "test")):
         test = data.test.subset(tested)
@@ -182,7 +191,3 @@ def _named(unseen: str | Sequence[str | int], known: list[str]) -> set[str]:
                 f"{printable(nearest(name, known))} Give a count, or names as in \"partition.unseen=['a b','1.50']\"."
             )
     return {spellings[name] for name in names}
-
-
-def _places(sites: Sequence[Any], names: Collection[str]) -> np.ndarray:
-    return np.flatnonzero([site is not None and str(site) in names for site in sites])
