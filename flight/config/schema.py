@@ -109,6 +109,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("root", "labelled_root", "images", "cache", "encoding", "group_column"), str | None),
         **dict.fromkeys(("path_column", "label_column", "client_column", "split_column"), str | None),
         **dict.fromkeys(("limit", "test_limit", "size", "channels", "assign_tokens"), int | None),
+        "extension": str | None,
         **dict.fromkeys(("pixel_min", "pixel_max"), float | None),
         **dict.fromkeys(("sources", "tasks"), dict[str, Any] | None),
     },

@@ -62,7 +62,7 @@ def shared_task(data: ImageData, plan: EvaluationPlan, partition: dict[str, Any]
         )
     # Drawn from the whole training set, as `partition.set_aside` draws, unless labels come from elsewhere.
     pool = data.knn_bank if data.test is None else data.train
-    rows = labelled_subset(pool.labels, plan.fraction, plan.seed)
+    rows = labelled_subset(pool.labels, plan.fraction, plan.seed, data.groups if pool is data.train else None)
     same = pool is data.train and not plan.transfer and plan.changed.keys() <= {"test_limit"}
     aside = same and bool(np.isin(rows.numpy(), partition.get("set_aside", [])).all())
     return (pool.subset(rows), data.knn_queries), aside

@@ -7,6 +7,7 @@ from typing import Any
 from flight.core.hardware import Hardware
 from flight.data import ImageData
 from flight.data.checks import listed
+from flight.data.partitions.unseen import of_sites, sites_in, without_unseen
 from flight.evaluation.confusion import summed
 from flight.evaluation.encoders import SavedEncoder
 from flight.evaluation.knn import outvoted
@@ -41,6 +42,10 @@ def compute_entry(run: Record, plan: EvaluationPlan, request: Request) -> dict[s
 
     first = encoder_of(next(iter(files)))
     data = load(run, plan, first.backbone.architecture)
+    if not plan.transfer and (withheld := partition.get("unseen")):
+        # Other data settings give other indices, and then only sites can be found again.
+        recorded = withheld if plan.changed.keys() <= {"test_limit"} else {}
+        data = without_unseen(data, recorded | of_sites(data, sites_in(withheld)))
     seen = Seen(run, plan, partition)
     if plan.transfer:
         data = seen.avoided(data, first.backbone.architecture)

@@ -59,7 +59,7 @@ class Seen:
 
     def _look_in_other_forms(self, architecture: Mapping[str, Any]) -> None:
         plan = self._plan
-        if plan.data["name"] not in ("folder", "manifest"):
+        if plan.data["name"] not in ("folder", "manifest", "arrays"):
             return
         forms = [_form(plan.data)]
         for form in map(_form, _sections(self._run) or [{}]):
