@@ -37,6 +37,7 @@ class SelfSupervised(ImageModel):
 
     uses_labels = False
     smallest_batch = 2
+    feature_views = 2
     compiled_methods = ("loss", "augment")
 
     def __init__(

@@ -5,9 +5,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def widened(embeddings: Tensor) -> Tensor:
+    """In at least float32: half precision is too coarse for cosines near 1, and for logits at a low temperature."""
+    return embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+
+
+def clip_rows(embeddings: Tensor, mu: float) -> Tensor:
+    """Each row that is longer than √mu, shortened to that length. Gradients pass through the length too."""
+    z = widened(embeddings)
+    return z * (z.square().sum(dim=1, keepdim=True) / mu).clamp(min=1).rsqrt()
+
+
 def _unit(embeddings: Tensor) -> Tensor:
-    # Half precision is too coarse for cosines near 1, and for logits at a low temperature.
-    return F.normalize(embeddings.to(torch.promote_types(embeddings.dtype, torch.float32)), dim=1)
+    return F.normalize(widened(embeddings), dim=1)
 
 
 def _cosine(a: Tensor, b: Tensor, stop_gradient: bool) -> Tensor:
