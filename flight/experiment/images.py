@@ -22,7 +22,8 @@ def build_clients(settings: Settings) -> Clients:
             "model=supervised. To score an encoder with few labels, use `flight evaluate` with a fraction."
         )
     if uses_labels and not (data.train.labels >= 0).any():
-        raise _unlabelled(name)
+        remedy = " data.label_column names the labels' column." if "columns" in data.record else ""
+        raise _unlabelled(name, remedy)
     dealt = deal(settings, data)
     if uses_labels and not all(images.labelled for images in (*dealt.train, *(dealt.holdout or ()))):
         raise _unlabelled(name, " labelled=1 trains on those that have one.")
@@ -88,7 +89,7 @@ def _is_personal(settings: Settings) -> bool:
     )
 
 
-def _unlabelled(model: str, remedy: str = "") -> SetupError:
+def _unlabelled(model: str, remedy: str) -> SetupError:
     return SetupError(
         f"model={model} needs a label for every training image, and some have none. "
         f"Sort them into class folders or label them in the manifest, or use a self-supervised model.{remedy}"

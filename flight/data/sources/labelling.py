@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from flight.data.checks import composed, listed, printable
 from flight.data.sources.columns import Header, key_of
@@ -15,8 +17,7 @@ _PUBLISHED = re.compile(
 )
 _NO_LABEL = re.compile(r".*(id|name|url|date|fold)|(patient|subject|unnamed|index|age|sex|gender).*|")
 _PLURAL = re.compile(r".*(labels|tags|findings|classes|categories)")
-_FLAG = re.compile(r"(-?1|0)([.,]0*)?")
-_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, **dict.fromkeys(("", "na", "n/a", "nan"))}
 _ONE_CLASS = "flight gives each image one class"
 
 
@@ -30,7 +31,7 @@ def read_labels(
     column = header.columns.get("label")
     if column is None and named is None:
         likely = [each for each in header.unused if _PUBLISHED.fullmatch(key_of(header.cells[each]))]
-        if not likely and len(flags := _flags(header, body)) > 1:
+        if not likely and len(flags := _flags(path, header, body)) > 1:
             return _one_hot(path, header, body, flags), list(flags)
         if published and len(likely) > 1:
             raise SetupError(
@@ -61,22 +62,37 @@ def _only_other(header: Header, body: Rows) -> int | None:
     return others[0] if alone else None
 
 
-def _flags(header: Header, body: Rows) -> dict[int, list[int | None]]:
-    """The columns of 1, 0, -1 and blanks, if at least two of them have a 1."""
+def _flags(path: Path, header: Header, body: Rows) -> dict[int, list[float | None]]:
+    """The columns of 1, 0, -1 and blanks, if at least two of them have a 1. A stray word among them is refused."""
     flags = {}
     for column in header.unused:
-        cells = cells_of(body, column)
-        values = {cell: _flag(cell) for cell in set(cells) - {""}}
-        if header.cells[column] and values and None not in values.values():
-            flags[column] = [values.get(cell) for cell in cells]
-    return flags if sum(1 in values for values in flags.values()) > 1 else {}
+        values = list(map(_value, cells_of(body, column)))
+        kinds = Counter(type(value) for value in values)
+        numbers = {value for value in values if isinstance(value, float)}
+        if header.cells[column] and numbers <= {-1, 0, 1} and kinds[float] > 3 * kinds[str]:
+            flags[column] = values
+    if sum(1 in values for values in flags.values()) < 2:
+        return {}
+    for column, values in flags.items():
+        for (number, _), value in zip(body, values, strict=True):
+            if isinstance(value, str):
+                raise SetupError(
+                    f"{printable(path)}, row {number}: {printable(header.cells[column])} is {printable(value)}, in a "
+                    "column of 0 and 1. Mend it, or set data.label_column if these columns are not the labels."
+                )
+    return flags
 
 
-def _flag(cell: str) -> int | None:
-    return int(number[1]) if (number := _FLAG.fullmatch(cell)) else _WORDS.get(cell.lower())
+@lru_cache(maxsize=1024)
+def _value(cell: str) -> Any:
+    """A number, None for a gap, or else the text."""
+    try:
+        return _WORDS[cell.lower()] if cell.lower() in _WORDS else float(cell.replace(",", "."))
+    except ValueError:
+        return cell
 
 
-def _one_hot(path: Path, header: Header, body: Rows, flags: dict[int, list[int | None]]) -> list[str]:
+def _one_hot(path: Path, header: Header, body: Rows, flags: dict[int, list[float | None]]) -> list[str]:
     names = [composed(header.cells[column]) for column in flags]
     rows = {number: values for (number, _), *values in zip(body, *flags.values(), strict=True)}
     marked = {

@@ -74,9 +74,11 @@ def _align(meanings: dict[Folders, Meaning], classes: set[str], start: int) -> l
     for path, (_, site, split) in meanings.items():
         parts[split, site].append(path)
     sorted_splits = {split for label, _, split in meanings.values() if label in classes}
+    named = {part: {meanings[path].label for path in paths} for part, paths in parts.items()}
+    known = classes.union(*(filter(None, labels) for labels in named.values() if len(labels) > 1))
     notes = []
     for (split, site), paths in parts.items():
-        labels = {meanings[path].label for path in paths}
+        labels = named[split, site]
         if split == "train" or labels & classes:
             continue
         depths = [
@@ -90,7 +92,7 @@ def _align(meanings: dict[Folders, Meaning], classes: set[str], start: int) -> l
             notes.append(
                 f"The classes of the {split} split lie at another depth, as in {listed(['/'.join(paths[0])])}."
             )
-        elif len(labels) == 1 and (name := labels.pop()) and _is_heap(name, classes, split in sorted_splits):
+        elif len(labels) == 1 and (name := labels.pop()) and _is_heap(name, known, split in sorted_splits):
             found = dict.fromkeys(paths)
             notes.append(
                 f"{printable('/'.join(paths[0]))} is not a training class, so its images have no labels."
@@ -103,6 +105,6 @@ def _align(meanings: dict[Folders, Meaning], classes: set[str], start: int) -> l
 
 def _is_heap(name: str, classes: set[str], split_has_classes: bool) -> bool:
     """A lone folder that is no training class might also be a misspelt one, or one site's new class."""
-    if _HEAP.fullmatch(name) or splits_within(name):
+    if name not in classes and (_HEAP.fullmatch(name) or split_named(name)):
         return True
     return not split_has_classes and not nearest(name.casefold(), map(str.casefold, classes))

@@ -83,7 +83,9 @@ def _groups_line(groups: list[str | None]) -> str:
         if (count := groups.count(None))
         else ""
     )
-    return f"Groups: {len(set(groups) - {None})}{blank}"
+    sizes = Counter(filter(None, groups))
+    ((largest, size),) = sizes.most_common(1)
+    return f"Groups: {len(sizes)}, of which {printable(largest)} is the largest ({size}){blank}"
 
 
 def splits_used(

@@ -88,6 +88,7 @@ SHAPES = {
     "ids with dots": ("id_code,diagnosis", "1.2.{n},{c}", "1.2.{n}.png"),
     "fewer test ids": ("id,label", "{n},{c}", "train/{n}.png", "test/{half}.png"),
     "one-hot with full paths": (",path,mel,nv", "{n},{n}.png,{a},{b}", "{n}.png"),
+    "one-hot with exponents": ("image,mel,nv,other", "{n},{a}E+00,{b}E+00,NA", "{n}.png"),
     "one-hot with decimal commas": ("image;mel;nv", "{n};{a},0;{b},0", "{n}.png"),
 }
 
@@ -209,6 +210,12 @@ def test_a_name_of_several_words_is_one_class(tree, labels):
     table = tree("0.png", "1.png", "2.png") / "t.csv"
     table.write_text("path,label\n" + "".join(f"{n}.png,{label}\n" for n, label in enumerate(labels)))
     assert load_images("manifest", root=table).classes == sorted(labels)
+
+
+def test_a_stray_cell_among_one_hot_columns_is_refused_by_row(published):
+    table, _ = published("image,mel,nv", "{n},{a},{b}", "{n}.jpg")
+    table.write_text(table.read_text().replace("2,1,0", "2,#REF!,0"))
+    assert "row 4: mel is #REF!" in offers(table)[0]
 
 
 def test_one_finding_of_a_multi_label_table_can_be_learnt(published, assert_reads):

@@ -72,3 +72,9 @@ def test_test_folders_that_are_no_classes_are_refused_and_can_be_passed_over(loa
 
 def test_a_class_that_only_one_sites_test_split_has_stays_a_class(load):
     assert load("site1/train/* site2/train/* site1/test/* site2/test/bee")[0] == ["bee", "cat", "dog"]
+
+
+def test_a_lone_folder_is_a_class_if_another_split_has_it_among_its_classes(load):
+    assert load("train/* val/cat val/bee test/bee", test_split="val")[0] == ["bee", "cat", "dog"]
+    with pytest.raises(SetupError, match="none in common"):
+        load("train/* val/cat val/bee test/bee")
