@@ -117,6 +117,11 @@ class BringsRules(Protocol):
         """The ClientRules that the module needs, which act before all others. Only client 0's module is asked."""
 
 
+class BringsCallbacks(Protocol):
+    def server_callbacks(self) -> Sequence[Any]:
+        """The Callbacks that the module needs beside any aggregator, listed last. Only client 0's module is asked."""
+
+
 class HasWidth(Protocol):
     """A backbone, whose features have the length `width`."""
 

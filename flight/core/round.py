@@ -139,6 +139,11 @@ class Round:
         asked, scored = list(clients), personalize and self.evaluating
         return zip(asked, self._ask(rule, [(client, message) for client in asked], scored), strict=True)
 
+    def query_before_visit(self, rule: Answers, clients: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """In `on_round_start`, `query` on the weights that a visit gets. A client that trains downloads them once."""
+        asked = list(clients)
+        return zip(asked, self._ask(rule, [(client, None) for client in asked], early=True), strict=True)
+
     def share_out(self, rule: Answers, messages: Sequence[Any]) -> Iterator[Any]:
         """The answers of `rule.on_query` on the global model to each message, computed by any worker."""
         return self._ask(rule, [(None, message) for message in messages])
@@ -164,7 +169,9 @@ class Round:
             self.count_upload(update)
             yield update
 
-    def _ask(self, rule: Answers, tasks: list[tuple[int | None, Any]], scored: bool = False) -> Iterator[Any]:
+    def _ask(
+        self, rule: Answers, tasks: list[tuple[int | None, Any]], scored: bool = False, early: bool = False
+    ) -> Iterator[Any]:
         run = self.run
         position = next((i for i, known in enumerate(run.plan.rules) if known is rule), None)
         if position is None:
@@ -174,7 +181,9 @@ class Round:
         def job(index: int) -> Job:
             client, message = tasks[index]
             weights = run.evaluated_weights(client) if common is None else common
-            if not self.evaluating:
+            if early and client is not None:
+                weights = run.plan.aggregator.weights_for(client, run)
+            if not self.evaluating and not (early and client in self.cohort):
                 self.bytes_down += weights.nbytes + count_bytes(message)
             state = {} if client is None else run.store.held(client) or {}
             return Job(self.number, client, weights, state, {"query": message}, position, scored)

@@ -65,17 +65,21 @@ class SelfSupervised(ImageModel):
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def views(self, batch: Any, count: int = 2) -> list[Tensor]:
+        """One or two views of a batch: fresh ones, or else those that the data set supplies."""
         images = batch if isinstance(batch, Tensor) else batch[0]
         if not isinstance(images, Tensor):
             x1, x2 = images
-        elif self.augment is not None:
-            x1, x2 = augmented(self.augment, images), augmented(self.augment, images)
-        else:
+            return [x1, x2][:count]
+        if self.augment is None:
             raise SetupError(
                 f"{type(self).__name__} needs two views of each image: "
                 "pass augment=flight.data.Augment(), or let the data set give a pair of views."
             )
+        return [augmented(self.augment, images) for _ in range(count)]
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        x1, x2 = self.views(batch)
         loss = self.loss(x1, x2)
         self.log("train/loss", loss, batch_size=len(x1))
         return loss

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from flight.client.choice import choose_loop, new_engine
@@ -11,7 +12,7 @@ from flight.client.engine import Brief
 from flight.core import Callback, Plan, Run, signals
 from flight.core.callback import check_hooks
 from flight.core.codec import copy_to
-from flight.core.contracts import BringsRules, offers
+from flight.core.contracts import BringsCallbacks, BringsRules, offers
 from flight.core.hardware import choose_precision, free_bytes
 from flight.core.store import ClientStore
 from flight.errors import Interrupted, RunError, SetupError
@@ -58,6 +59,10 @@ class Fitting:
         self.modules, self.loggers = modules(given.model, given.seed, self.rules), Loggers(given.loggers)
         if offers(model := self.modules(0), BringsRules):
             self.rules[:0] = model.client_rules()
+        for callback in model.server_callbacks() if offers(model, BringsCallbacks) else ():
+            self.given = given = replace(given, callbacks=[*given.callbacks, callback])
+            supplied.append(list(callback.rules()))
+            self.rules += supplied[-1]
         self.provenance = Provenance(given, supplied, self.modules, self.device, self.precision, rounds)
 
     def complete(self) -> Result:
@@ -122,7 +127,7 @@ class Fitting:
         for callback, state in zip(given.callbacks, given.fresh_states, strict=False):
             if state:
                 callback.load_state_dict(copy_to(state, self.device))
-        given.fresh_states = [copy_to(callback.state_dict(), "cpu") for callback in given.callbacks]
+        given.fresh_states[:] = [copy_to(callback.state_dict(), "cpu") for callback in given.callbacks]
         return run
 
     def _lead(self, links: Links | None, stack: ExitStack) -> Result:
