@@ -10,8 +10,9 @@ import torch
 from flight.core import Callback, ClientRule, Round, Run, Visit
 from flight.core.batches import fetcher, inputs_and_labels, transferred
 from flight.core.contracts import Projects, offers
+from flight.core.loaders import batch_size_of
 from flight.errors import check_count
-from flight.evaluation.features import BATCH, check_encodes, effective_rank, spread
+from flight.evaluation.features import BATCH, check_encodes, effective_rank, reading, spread
 
 LEAST_SPREAD = 0.02
 LEAST_RANK = 1.5
@@ -68,8 +69,9 @@ class _Probe(ClientRule):
         parts = []
         for data in self.datasets:
             count = min(len(data), self.each)
-            for rows in (torch.arange(count) * len(data) // count).split(BATCH):
-                inputs, _ = inputs_and_labels(transferred(model, fetcher(data)(rows), visit.device))
+            for rows in (torch.arange(count) * len(data) // count).split(batch_size_of(data, BATCH)):
+                with reading(data, model):
+                    inputs, _ = inputs_and_labels(transferred(model, fetcher(data)(rows), visit.device))
                 parts.append(model.encode(inputs[0] if isinstance(inputs, list | tuple) else inputs))
         outputs = {"features": torch.cat(parts)}
         if offers(model, Projects):

@@ -1,13 +1,17 @@
 """A module's features for a data set, and two measures of them that need no labels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flight.core.batches import in_order, inputs_and_labels, place, transferred
+from flight.core.batches import TRANSFERS, in_order, inputs_and_labels, place, transferred
 from flight.core.contracts import Encodes, Projects, offers
+from flight.core.flavours import is_a
+from flight.core.loaders import batch_size_of, lend_hooks
 from flight.errors import SetupError
 
 BATCH = 256
@@ -24,6 +28,21 @@ def check_encodes(model: Any, layer: str = "backbone") -> None:
             )
 
 
+@contextmanager
+def reading(data: Any, model: Any) -> Iterator[None]:
+    """Give the module the transfer hooks of this set's data module, if it has one, and of no other."""
+
+    def take_back() -> None:
+        for hook in TRANSFERS:
+            if is_a(getattr(vars(model).get(hook), "__self__", None), "LightningDataModule"):
+                del vars(model)[hook]
+
+    take_back()
+    lend_hooks(data, model)
+    yield
+    take_back()
+
+
 def extract(
     model: Any,
     data: Any,
@@ -34,8 +53,9 @@ def extract(
 ) -> tuple[Tensor, Tensor | None]:
     """Features and labels of the rows from `start` to `stop`. The caller sets evaluation mode and no_grad."""
     features, labels = [], []
-    for batch, _ in in_order(place(data, device), BATCH, device, start, stop):
-        inputs, label = inputs_and_labels(transferred(model, batch, device))
+    for batch, _ in in_order(place(data, device), batch_size_of(data, BATCH), device, start, stop):
+        with reading(data, model):
+            inputs, label = inputs_and_labels(transferred(model, batch, device))
         encoded = model.encode(inputs)
         features.append((model.project(encoded) if layer == "projector" else encoded).flatten(1))
         if label is not None:

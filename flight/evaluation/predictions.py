@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_auroc, multiclass_confusion_matrix
 
 MOST_CHANCES = 2**27  # that are held in memory, one for each example and class
-_MOST_STEPS = (
-    2**16
-)  # comparisons, up to which drawing all ROC curves at once is faster than one after another
+_FEW = 512  # examples, up to which comparing all pairs takes far less time than drawing ROC curves
 
 
 class Counts(TypedDict):
@@ -45,7 +44,7 @@ class Predictions:
         cls, logits: Tensor, truth: Tensor, examples: int, losses: Tensor | None = None
     ) -> "Predictions":
         """For some or all of a set of so many `examples`."""
-        logits, width = logits.cpu(), logits.shape[1]
+        logits, width = logits.detach().cpu(), logits.shape[1]
         chances = logits.double().softmax(dim=1) if fits_memory(examples, width) else None
         finite = logits.amax(dim=1).isfinite()  # minus infinity may rule some classes out
         losses = None if losses is None else losses.cpu()
@@ -78,7 +77,7 @@ class Predictions:
             scores["balanced_accuracy"] = 100 * float((right / asked).mean())
             scores["macro_f1"] = 100 * float((2 * right / (asked + named)).mean())
             if len(asked) > 1:
-                scores["auroc"] = 100 * known._auroc()
+                scores["auroc"] = 100 * known._auroc(counts["labels"].numpy()[present])
         if not self.finite.all():
             scores, counts = dict.fromkeys(scores, math.nan), None
         if self.losses is not None:
@@ -90,16 +89,23 @@ class Predictions:
         matrix = multiclass_confusion_matrix(predicted, truth, len(labels), validate_args=False)
         return {"labels": labels, "matrix": matrix, "classes": self.classes}
 
-    def _auroc(self) -> float:
+    def _auroc(self, present: np.ndarray) -> float:
+        """A class that the classifier cannot name has no chance with any example."""
         assert self.chances is not None
-        present, truth = self.truth.unique(return_inverse=True)
-        columns = torch.searchsorted(self.classes, present).clamp_(max=len(self.classes) - 1)
-        chances = self.chances[:, columns].nan_to_num_() * (self.classes[columns] == present)
-        steps = None
-        if len(truth) * chances.numel() <= _MOST_STEPS:  # on ranks, a threshold at each rank is exact
-            steps = torch.arange(len(truth) + 1) / len(truth)
-            chances = steps[(chances[:, None] > chances).sum(dim=1)]
-        return float(multiclass_auroc(chances, truth, len(present), thresholds=steps, validate_args=False))
+        classes, truth = self.classes.numpy(), present.searchsorted(self.truth.numpy())
+        columns = classes.searchsorted(present).clip(max=len(classes) - 1)
+        chances = self.chances.numpy()[:, columns] * (classes[columns] == present)
+        if len(truth) <= _FEW:
+            return _share_of_pairs(chances, truth)
+        asked = torch.from_numpy(chances).nan_to_num_(), torch.from_numpy(truth)
+        return float(multiclass_auroc(*asked, len(present), validate_args=False))  # type: ignore[arg-type]
+
+
+def _share_of_pairs(chances: np.ndarray, truth: np.ndarray) -> float:
+    """The same area: how often an example of a class has a higher chance of it than one of another class."""
+    rivals, sizes = chances.T[truth], np.bincount(truth)
+    wins = (np.sign(rivals.diagonal()[:, None] - rivals) * (truth[:, None] != truth)).sum(axis=1)
+    return float((np.bincount(truth, wins) / (sizes * (len(truth) - sizes))).mean() + 1) / 2
 
 
 _BY_EXAMPLE = ("truth", "predicted", "chances", "finite", "losses")

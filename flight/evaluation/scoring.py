@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from flight.core import Visit
-from flight.core.batches import in_order, inputs_and_labels, place, transferred
+from flight.core.batches import inputs_and_labels, place, transferred
 from flight.core.contracts import Classifies, Encodes, offers, traits
 from flight.core.flavours import has_own
+from flight.core.loaders import scored_batches
 from flight.errors import SetupError
-from flight.evaluation.features import BATCH, extract
+from flight.evaluation.features import BATCH, extract, reading
 from flight.evaluation.knn import Places, Voting, knn_predictions, outvoted
 from flight.evaluation.predictions import Counts, Predictions
 from flight.evaluation.sets import Sets
@@ -125,8 +126,9 @@ def _by_logits(model: Any, parts: Sequence[Any], device: torch.device) -> list[P
     found, examples = [], sum(map(len, parts))
     for part in parts:
         batches = []
-        for batch, _ in in_order(part, BATCH, device):
-            inputs, labels = inputs_and_labels(transferred(model, batch, device))
+        for batch, _ in scored_batches(part, BATCH):
+            with reading(part, model):
+                inputs, labels = inputs_and_labels(transferred(model, batch, device))
             if (
                 isinstance(inputs, Mapping)
                 or labels is None

@@ -64,7 +64,7 @@ def without(label, data):
     return TensorDataset(*data[data.tensors[1] != label])
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 40, 400])
+@pytest.mark.parametrize("size", [1, 2, 40, 600])
 @pytest.mark.parametrize(("width", "present"), [(2, 2), (5, 5), (6, 3), (4, 1)])
 def test_scores_equal_scikit_learns_with_ties_and_absent_classes(size, width, present):
     generator = torch.Generator().manual_seed(size)
