@@ -33,6 +33,12 @@ def test_the_python_manual_runs():
     assert namespace["result"].metrics["update/longest"].iloc[-1] > 0
 
 
+def test_the_page_for_lightning_users_runs():
+    (block,) = blocks(ROOT / "docs" / "lightning.md", "python")
+    exec(block, namespace := {})
+    assert namespace["result"].metrics["train/lr"][1:].is_monotonic_decreasing
+
+
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert links

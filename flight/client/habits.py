@@ -35,7 +35,8 @@ def check_habits(plan: Plan) -> None:
         )
     for callback in local.callbacks or ():
         _check_callback(callback, model)
-    for text in (*_unused_hooks(model), *_in_eval_mode(model), *_about_time(plan)):
+    read = Reach([model, *(local.callbacks or ())]).names
+    for text in (*_unused_hooks(model, read), *_in_eval_mode(model), *_about_time(plan, read)):
         warnings.warn(text, stacklevel=2)
 
 
@@ -64,8 +65,13 @@ def _check_callback(callback: Any, model: Any) -> None:
         )
 
 
-def _unused_hooks(model: Any) -> Iterator[str]:
+def _unused_hooks(model: Any, read: set[str]) -> Iterator[str]:
     name = type(model).__name__
+    if "logger" in read and read & {"experiment", "log_metrics", "log_image", "log_text", "log_table"}:
+        yield (
+            f"{name} uses self.logger, which is None in a visit. Guard those lines with `if self.logger`, and log "
+            "numbers with self.log: Federation(loggers=...) gets them after each round."
+        )
     if loaders := [hook for hook in _LOADERS if has_own(model, hook)]:
         yield (
             f"{name}.{' and '.join(loaders)} goes unused, since the data are those given to Federation. "
@@ -97,10 +103,10 @@ def _in_eval_mode(model: nn.Module) -> Iterator[str]:
         )
 
 
-def _about_time(plan: Plan) -> Iterator[str]:
+def _about_time(plan: Plan, read: set[str]) -> Iterator[str]:
     local, name = plan.local, type(plan.model).__name__
     data = plan.data[max(range(plan.clients), key=plan.sizes.__getitem__)]
-    read, schedulers = Reach([plan.model, *(local.callbacks or ())]).names, _schedulers(plan, data)
+    schedulers = _schedulers(plan, data)
     lasting = local.count or (local.keep_optimizer and plan.clients_per_round == plan.clients)
     for config in schedulers:
         check_scheduler(config, plan.model, local, data, plan.rounds if lasting else 1)

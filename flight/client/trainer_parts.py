@@ -1,5 +1,6 @@
 """The Trainer of a visit, with its callback and strategy, for either of Lightning's two packages."""
 
+import warnings
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from flight.client.training import Training
+from flight.errors import SetupError
 
 
 @cache
@@ -59,6 +61,7 @@ class _Hooks:
     def __init__(self, training: Training) -> None:
         self.training = training
         self._metrics: dict[str, Any] = {}  # the torchmetrics objects that were logged in this epoch
+        self._received = {name: (each, each._version) for name, each in training.model.named_parameters()}
 
     def log_for_module(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         """Schedulers and callbacks may read `trainer.callback_metrics`, so Lightning hears of each value too."""
@@ -72,6 +75,13 @@ class _Hooks:
             self.on_train_epoch_end(model.trainer, model)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if new := [
+            name for name, each in module.named_parameters() if each is not self._received.get(name, [0])[0]
+        ]:
+            raise SetupError(
+                f"{type(module).__name__} makes {new[0]} in a hook such as setup, which runs again in every visit and "
+                "would discard what was learnt. Make each layer in __init__, or once only in configure_model."
+            )
         trainer.fit_loop.max_epochs = self.training.epochs or -1  # it has taken the clock's for its own
         schedulers = list(map(vars, trainer.lr_scheduler_configs))
         self.training.start(trainer.optimizers, schedulers, getattr(trainer.precision_plugin, "scaler", None))
@@ -90,6 +100,15 @@ class _Hooks:
         self._metrics.clear()
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        received, self._received = self._received, {}
+        if reset := [
+            name for name, (each, old) in received.items() if each._version != old and each.requires_grad
+        ]:
+            warnings.warn(
+                f"{type(module).__name__} changes {reset[0]} before its first batch, and does so in every visit. "
+                "If that initialises it, nothing learnt is kept: move those lines to __init__.",
+                stacklevel=1,
+            )
         self.training.visit.recorder.end_epoch()  # here, so that the module's own epoch end has had its turn
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

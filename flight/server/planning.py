@@ -88,6 +88,9 @@ class Modules:
             model = copy_module(model).cpu()
         except Exception as error:
             raise SetupError(f"{name} cannot be copied for the clients: {error}") from error
+        if has_own(model, "configure_model"):
+            with seeding.seeded(self._seed):
+                model.configure_model()
         model.zero_grad()
         if not model.training:  # the mode of a frozen part is kept, but not that of the whole
             model.train()

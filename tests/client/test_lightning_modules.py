@@ -295,7 +295,7 @@ def test_a_step_that_serves_several_clients_cannot_ask_for_one(local):
 
 def test_a_run_cannot_go_past_the_length_that_its_module_read(tmp_path):
     federation(Timed(), local={"count": "run"}, output=tmp_path).fit(1)
-    with pytest.raises(SetupError, match="larger local.schedule_rounds"):
+    with pytest.raises(SetupError, match=r"larger local\.schedule_rounds"):
         federation(Timed(), local={"count": "run"}, output=tmp_path).fit(2)
 
 
@@ -387,7 +387,7 @@ def test_what_cannot_work_in_visits_is_refused_before_training(model, local, mes
 
 
 def test_a_monitor_that_training_does_not_log_is_explained():
-    with pytest.raises(SetupError, match="loss/held_out.*run no validation"):
+    with pytest.raises(SetupError, match=r"loss/held_out.*run no validation"):
         federated_fit(Plateau("loss/held_out"))
 
 
@@ -406,6 +406,39 @@ def test_lightnings_callbacks_are_fresh_for_each_visit():
     assert callback.batches == 0
 
 
+class BuiltLate(Net):
+    def __init__(self, again=False):
+        super().__init__()
+        self.head, self.again = None, again
+
+    def configure_model(self):
+        if self.head is None or self.again:
+            self.head = nn.Linear(6, 3)
+            nn.init.zeros_(self.head.weight), nn.init.zeros_(self.head.bias)
+
+
+def test_layers_may_be_built_in_configure_model_but_only_once():
+    assert_same(federated_fit(BuiltLate(), rounds=2), plain_fit(BuiltLate(), 2))
+    with pytest.raises(SetupError, match=r"makes head.weight in a hook"):
+        federated_fit(BuiltLate(again=True))
+
+
+class Initialising(Net):
+    def on_fit_start(self):
+        nn.init.zeros_(self.head.bias)
+
+
+def test_weights_that_are_initialised_in_every_visit_are_named():
+    with pytest.warns(UserWarning, match="changes head.bias before its first batch"):
+        federated_fit(Initialising())
+
+
+class Pictures(Net):
+    def on_train_end(self):
+        if self.logger:
+            self.logger.experiment.add_image("weights", self.head.weight)
+
+
 class OwnLoader(Net):
     def train_dataloader(self):
         return DataLoader(DATA)
@@ -422,6 +455,7 @@ def with_body_in_eval_mode(frozen):
     [
         (with_body_in_eval_mode(frozen=False), {}, r"has body in eval mode.*\.train\(\)"),
         (with_body_in_eval_mode(frozen=True), {}, None),
+        (Pictures(), {}, "self.logger, which is None"),
         (OwnLoader(), {}, "train_dataloader goes unused"),
         (Timed(), {}, 'current_epoch, which is always 0.*count="run"'),
         (Timed(), {"epochs": 2}, None),
