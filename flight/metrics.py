@@ -9,7 +9,9 @@ PERCENTAGES = ("top1", "balanced_accuracy", "macro_f1", "auroc")  # a classifier
 VOTERS = "k"  # logged beside the scores that come from a vote of so many neighbours
 
 # The key of one site's score. A site's name may hold slashes.
-SITE = re.compile("(?P<scope>global/|(unseen/))?site/(?P<site>.+?)/(?P<score>(?(2)[^/]+|(test|val)/.+))")
+SITE = re.compile(
+    "(?P<scope>global/|(unseen/))?site/(?P<site>.+?)/(?P<score>(?(2)[^/]+|(test|val|train)/.+))"
+)
 
 _OWNER = re.compile("^(global/|(client|task)/[^/]+/)")
 _LOWER = re.compile(

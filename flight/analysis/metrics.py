@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from flight.analysis.experiments import Experiment
 from flight.errors import SetupError, nearest
-from flight.metrics import SITE, headline
-from flight.runfolder.record import Record
+from flight.metrics import SITE, VOTERS, headline
+from flight.runfolder.record import Record, Row
 
 HEADLINES = ("test/top1", "knn/top1")
 
@@ -45,6 +45,14 @@ def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]
             raise SetupError(f"No run has a number called {name}.{nearest(name, known)} {offer}")
         keys.append(name if name in known else f"eval/{name}")
     return list(dict.fromkeys(keys))
+
+
+def without_votes(rows: dict[int, Row]) -> dict[int, Row]:
+    """Without a `test/top1` that comes from kNN."""
+    return {
+        number: {key: row[key] for key in row if key != "test/top1"} if f"test/{VOTERS}" in row else row
+        for number, row in rows.items()
+    }
 
 
 def _offer(known: set[str]) -> str:

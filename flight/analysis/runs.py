@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -76,7 +77,7 @@ class Runs:
         """Keep the runs that have these settings: `{"partition": "iid", "seed": [0, 1]}`."""
         return Runs(select(self._records, settings), self._skipped, self._show, self._names)
 
-    def relabel(self, names: Mapping[str, str] | None = None, show: Sequence[str] = ()) -> "Runs":
+    def relabel(self, names: Mapping[str, str] | None = None, show: str | Sequence[str] = ()) -> "Runs":
         """Print other `names` for choices, settings and metrics, and `show` more settings in labels.
 
         Showing "method" puts the name of each run's `method` preset in place of the settings that follow it.
@@ -117,7 +118,7 @@ class Runs:
         return frames.client_history(self._labels(), unfinished)
 
     def site_history(self, unfinished: bool = False) -> pd.DataFrame:
-        """A line for each finished run, evaluated round and site, unseen ones too, with that site's scores."""
+        """A line for each finished run, round and site, unseen ones too, with that site's scores."""
         return frames.site_history(self._labels(), unfinished)
 
     def evaluations(self) -> pd.DataFrame:
@@ -142,7 +143,8 @@ class Runs:
         table. `target` adds the rounds and traffic that the first per-round metric took to reach it.
         `modes` says "max" or "min" for a metric whose name does not tell whether more is better.
         """
-        labels, directions = self._labels(columns), Directions(self._experiments, modes)
+        runs = self if metrics else self._by_default()
+        labels, directions = runs._labels(columns), Directions(runs._experiments, modes)
         chosen, notes = choose_measures(labels, metrics, last, round, best, target, directions)
         return tabulate(labels, chosen, columns, self.notes + notes, directions)
 
@@ -157,7 +159,13 @@ class Runs:
 
         evaluated = naming.evaluated(self._records)
         keys = [key for key in naming.resolve(metrics, self._experiments) if key not in evaluated]
-        return plot(self._labels(columns), keys or naming.resolve(None, self._experiments), columns, x)
+        runs = self if metrics and keys else self._by_default()
+        return plot(runs._labels(columns), keys or naming.resolve(None, self._experiments), columns, x)
+
+    def _by_default(self) -> "Runs":
+        """Unless it is asked for, an encoder's `test/top1` stays out of the classifiers' column."""
+        records = [replace(run, rows=naming.without_votes(run.rows)) for run in self._records]
+        return Runs(records, self._skipped, self._show, self._names)
 
     def _labels(self, columns: str | None = None) -> Labels:
         return Labels(self._experiments, [*self._show, *([columns] if columns else [])], self._names)

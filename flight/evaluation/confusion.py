@@ -55,17 +55,17 @@ def summed(counts: Sequence[Counts], names: Sequence[str] | None = None) -> dict
     labels = np.unique(
         np.concatenate([*(each["classes"].cpu().numpy() for each in counts), *(o for o, _ in own)])
     )
-    if names is not None and labels[-1] >= len(names):
-        raise SetupError(
-            f"class_names has {len(names)} names, but there is a class {labels[-1]}. Name every class, from 0."
-        )
     total, having = np.zeros((len(labels), len(labels)), np.int64), Counter[int]()
     for occurring, matrix in own:
         places = np.searchsorted(labels, occurring)
         total[places[:, None], places] += matrix
         having.update(places[matrix.any(axis=1)].tolist())
-    classes = [str(label if names is None else names[label]) for label in labels.tolist()]
-    sizes = total.sum(axis=1).tolist()
+    sizes, named = total.sum(axis=1).tolist(), dict(enumerate(names or ()))
+    if names is not None and (last := labels[max(having)]) not in named:
+        raise SetupError(
+            f"class_names has {len(names)} names, but there is a label {last}. Name every class, from 0."
+        )
+    classes = [str(named.get(label, label)) for label in labels.tolist()]  # a head may have outputs to spare
     entry = {
         "classes": classes,
         "matrix": total.tolist(),

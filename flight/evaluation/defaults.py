@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flight.core import Callback, Run
+from flight.core import Callback, Round, Run
 from flight.core.contracts import Encodes, offers, traits
 from flight.errors import SetupError
 from flight.evaluation.collapse import CollapseMonitor
@@ -82,10 +82,19 @@ def default_monitors(
 
 
 class _Names(Callback):
-    """Puts the clients' and the classes' names in the summary, for W&B, the analysis and `predict`."""
+    """Puts the clients' and the classes' names in the summary, for W&B, the analysis and `predict`.
+
+    It also logs each named client's training loss as its site's.
+    """
 
     def __init__(self, names: dict[str, list[str]]) -> None:
         self._names = names
 
     def on_fit_start(self, run: Run) -> None:
         run.summary.update(self._names)
+
+    def on_round_end(self, round: Round) -> None:
+        names = self._names.get("client_names")
+        for client in round.accepted if names else ():
+            if (key := f"client/{client}/train/loss") in round.row:
+                round.log(f"site/{names[client]}/train/loss", round.row[key])  # type: ignore[index]

@@ -162,7 +162,7 @@ def test_named_clients_own_sets_are_logged_as_sites(tmp_path):
     assert json.loads((tmp_path / "confusion.json").read_text())["sets"]["val"]["sets_without"] == [2, 1, 0]
     sites, clients = read_runs(tmp_path).site_history(), read_runs(tmp_path).client_history()
     assert sites["site"].tolist() == clients["site"].tolist() == list("abcabc")
-    assert sites["val/top1"].tolist() == clients["val/top1"].tolist()
+    assert sites[["val/top1", "train/loss"]].equals(clients[["val/top1", "train/loss"]])
     assert read_runs(tmp_path).table("site/b/val/top1").frame()["mean"][0] == row["site/b/val/top1"]
 
 
@@ -274,6 +274,9 @@ def test_an_encoder_is_scored_by_its_neighbours(has_bank, tmp_path):
         assert (row["site/b/test/top1"], row["test/top1"]) == (row["unseen/top1"], row["knn/top1"])
         assert "test/top1" not in str(read_runs(tmp_path).table())
         assert summary_of(tmp_path)["best"]["metric"] == "knn/top1"
+        federation(test_data=points(9, 9), output=(other := tmp_path.with_name("classifier"))).fit(1)
+        assert read_runs(tmp_path, other).table().frame()["mean"].count() == 2
+        assert read_runs(tmp_path, other).table("test/top1").frame()["mean"].count() == 2
 
 
 @pytest.mark.parametrize(
