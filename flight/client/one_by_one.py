@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flight.client import visiting
+from flight.client.clock import Clock
 from flight.client.engine import Brief, blamed
 from flight.client.live import LiveModel
 from flight.client.phases import Phases
@@ -60,7 +61,9 @@ class OneByOne:
 
     def _answer(self, live: LiveModel, visit: Visit, job: Job) -> Any:
         visiting.load(live, visit)
-        StandIn(live.model, training=False)
+        data = self.brief.data[job.client or 0]  # the global model is on client 0's clock
+        clock = Clock.of(visit.local, data, job.round, self.brief.schedule_rounds)
+        StandIn(live.model, training=False, **clock._asdict())
         live.model.eval()
         visit.phases = Phases(live, self.brief, self.check).further
         with torch.no_grad():

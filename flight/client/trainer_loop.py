@@ -1,12 +1,9 @@
 """A visit under a real Lightning Trainer."""
 
-import logging
-import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 from flight.client.schedulers import NO_VALIDATION
@@ -14,14 +11,8 @@ from flight.client.stand_in import attach_source
 from flight.client.trainer_parts import parts_for
 from flight.client.training import Training
 from flight.core.flavours import lightning_of
+from flight.core.trainers import quiet, trainer_options
 from flight.errors import SetupError
-
-# Advice about loaders, loggers and devices, none of which the user chooses here.
-_CHATTER = (
-    ".*(does not have many workers|no logger configured|val_dataloader|GPU available but not used"
-    "|`srun` command is available|infer the `batch_size`|in eval mode at the start|LeafSpec|You have overridden).*"
-)
-_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 
 
 def train_with_trainer(training: Training, precision: Any) -> None:
@@ -33,13 +24,7 @@ def train_with_trainer(training: Training, precision: Any) -> None:
     with quiet(), _with_extra_loss(training):
         # A Trainer keeps its counters, so each visit needs a new one.
         trainer = parts.Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
-            strategy=parts.StayOnDevice(device),
-            # or it would take a Slurm job for its own
-            plugins=[parts.Environment()],
-            default_root_dir=_empty_folder().name,  # it loads any hpc_ckpt_* that it finds there
-            precision=precision,
+            **trainer_options(lightning, device, precision),
             max_epochs=training.epochs or -1,
             # Under manual optimisation it would count each optimiser's step, so `Hooks` ends the visit.
             max_steps=(model.automatic_optimization and local.steps) or -1,
@@ -48,10 +33,6 @@ def train_with_trainer(training: Training, precision: Any) -> None:
             callbacks=[hooks, *deepcopy(local.callbacks or ())],
             limit_val_batches=0,
             num_sanity_val_steps=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
         )
         trainer.visit_training, trainer.first_epoch = training, training.clock.current_epoch
         attach_source(training.visit.data, model, trainer)
@@ -88,23 +69,3 @@ def _with_extra_loss(training: Training) -> Iterator[None]:
     finally:
         own.pop("training_step", None)
         own.update({"training_step": before} if before else {})
-
-
-@cache
-def _empty_folder() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="flight-trainer-")
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    loggers = list(map(logging.getLogger, _LOGGERS))
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", _CHATTER)
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -1,8 +1,7 @@
-"""The Trainer of a visit, with its callback and strategy, for either of Lightning's two packages."""
+"""The Trainer of a visit, with its callback, for either of Lightning's two packages."""
 
 import warnings
 from functools import cache
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,19 +9,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from flight.client.training import Training
+<<<<<<< Updated upstream
 from flight.errors import SetupError
+=======
+from flight.core.trainers import derived
+>>>>>>> Stashed changes
 
 
 @cache
 def parts_for(lightning: Any) -> Any:
-    def derived(own: type, base: type) -> type:
-        return type(base.__name__, (own, base), {"__module__": __name__})
-
     return SimpleNamespace(
-        Trainer=derived(_OnTheClock, lightning.Trainer),
-        Environment=import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment,
-        Hooks=derived(_Hooks, lightning.Callback),
-        StayOnDevice=derived(_StayOnDevice, lightning.strategies.SingleDeviceStrategy),
+        Trainer=derived(_OnTheClock, lightning.Trainer), Hooks=derived(_Hooks, lightning.Callback)
     )
 
 
@@ -113,8 +110,3 @@ class _Hooks:
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.training.visit.recorder.end_epoch()
-
-
-class _StayOnDevice:
-    def teardown(self) -> None:
-        """The default moves the module and its optimiser to the CPU."""

@@ -58,6 +58,7 @@ def build_federation(settings: Settings, clients: Clients, folder: Path | None) 
         test_data=clients.site_test or clients.test,
         unseen_data=clients.unseen,
         client_names=clients.names,
+        class_names=clients.class_names,
         client_test_data=clients.client_test,
         validation_data=clients.validation,
         output=folder,

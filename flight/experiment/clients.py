@@ -13,7 +13,7 @@ from flight.evaluation.leaks import duplicates_told
 
 @dataclass
 class Clients:
-    """`model` to `knn`, and `unseen` and `names`, are Federation's arguments.
+    """`model` to `knn`, and `unseen` to `class_names`, are Federation's arguments.
 
     Attributes:
         source: A fingerprint of the data before any split, the same for every seed.
@@ -36,6 +36,7 @@ class Clients:
     site_test: dict[str | None, Any] | None = None
     unseen: dict[str, tuple[Any, Any]] | None = None
     names: list[str] | None = None
+    class_names: list[Any] | None = None
 
     def reported(self) -> AbstractContextManager[None]:
         """For after `report` was shown: within it, a run does not warn of the same again."""

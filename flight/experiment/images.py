@@ -56,9 +56,10 @@ def build_clients(settings: Settings) -> Clients:
         report=report,
         record={**dealt.record(), "data": data.record},
         partition=dealt,
-        site_test=dealt.test if uses_labels and isinstance(dealt.test, dict) else None,
+        site_test=dealt.test if (uses_labels or with_knn) and isinstance(dealt.test, dict) else None,
         unseen=dealt.unseen if uses_labels or with_knn else None,
         names=site_names(dealt),
+        class_names=data.classes or None,
     )
 
 

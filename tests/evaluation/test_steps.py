@@ -162,6 +162,15 @@ def test_scoring_prints_nothing_and_keeps_no_module(pl, capfd, caplog, recwarn):
     assert seen[0]() is None
 
 
+def test_a_step_is_told_the_runs_time():
+    def step(self, batch):
+        self.log_dict({"epoch": self.current_epoch, "step": self.global_step, "of": self.trainer.max_epochs})
+
+    model = classifier(lightning.pytorch, test_step=step)
+    scores, _ = by_flight(model, "test", rounds=3, local={"count": "run", "epochs": 2})
+    assert scores == {"epoch": 6, "step": 6, "of": 6}
+
+
 def summed(items):
     sequences, labels = zip(*items, strict=True)
     return torch.stack([sequence.sum(dim=0) for sequence in sequences]), torch.tensor(labels)
