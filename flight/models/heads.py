@@ -1,5 +1,7 @@
 """Projectors and predictors, and the encoder that joins a backbone to its projector."""
 
+from collections.abc import Mapping, Sequence
+
 from torch import Tensor, nn
 
 from flight.core.contracts import HasWidth, offers
@@ -14,6 +16,29 @@ def mlp_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs)
     )
+
+
+def deep_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """An `mlp_head` with a second hidden layer."""
+    check_weights(f"model.hidden={hidden}", hidden * hidden)
+    first = nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(inplace=True)
+    return nn.Sequential(*first, *mlp_head(hidden, hidden, outputs))
+
+
+def rebuilt_head(kinds: Sequence[str], tensors: Mapping[str, Tensor]) -> nn.Sequential:
+    """An untrained head from the names of its layers' classes, in the sizes of its `state_dict`."""
+    head = nn.Sequential()
+    for place, kind in enumerate(kinds):
+        weight, means = tensors.get(f"{place}.weight"), tensors.get(f"{place}.running_mean")
+        if kind == "Linear" and weight is not None:
+            head.append(nn.Linear(weight.shape[1], len(weight), bias=f"{place}.bias" in tensors))
+        elif kind == "BatchNorm1d" and means is not None:
+            head.append(nn.BatchNorm1d(len(means), affine=weight is not None))
+        elif kind == "ReLU":
+            head.append(nn.ReLU())
+        else:
+            raise SetupError(f"The saved projector's {kind} is not one of flight's. Use layer=backbone.")
+    return head
 
 
 def width_of(backbone: nn.Module) -> int:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from flight.errors import SetupError
+
 
 def widened(embeddings: Tensor) -> Tensor:
     """In at least float32: half precision is too coarse for cosines near 1, and for logits at a low temperature."""
@@ -59,3 +61,78 @@ def moco_loss(q1: Tensor, q2: Tensor, k1: Tensor, k2: Tensor, queue: Tensor, tem
         earlier = queue.to(queries.dtype, copy=True)  # the queue will have changed by the backward pass
         logits = torch.cat([positive, queries @ earlier.T], dim=1) / temperature
         return 2 * (logits.logsumexp(dim=1) - logits[:, 0]).mean()
+
+
+def barlow_twins_loss(z1: Tensor, z2: Tensor, redundancy: float = 0.0051) -> Tensor:
+    """How far the two views' cross-correlation is from the identity (Zbontar et al., 2021).
+
+    Args:
+        z1: One view's embeddings (batch, width), at least two rows.
+        z2: The other view's.
+        redundancy: The weight of the entries off the diagonal.
+    """
+    _check_views("barlow_twins_loss", z1, z2)
+    with torch.autocast(z1.device.type, enabled=False):
+        a, b = ((z - z.mean(dim=0)) / (z.var(dim=0, correction=0) + 1e-5).sqrt() for z in _alike(z1, z2))
+        correlation = a.T @ b / len(a)
+        return (correlation.diagonal() - 1).square().sum() + redundancy * off_diagonal_squares(correlation)
+
+
+def vicreg_loss(
+    z1: Tensor, z2: Tensor, invariance: float = 25.0, variance: float = 25.0, covariance: float = 1.0
+) -> Tensor:
+    """The sum of three terms, each scaled as in the code of Bardes et al. (2022).
+
+    Args:
+        z1: One view's embeddings (batch, width), at least two rows.
+        z2: The other view's.
+        invariance: The weight of the views' mean squared difference.
+        variance: That of the mean amount by which a column's deviation falls short of 1.
+        covariance: That of the squared covariances between columns, over the width, summed over the views.
+    """
+    _check_views("vicreg_loss", z1, z2)
+    with torch.autocast(z1.device.type, enabled=False):
+        z1, z2 = _alike(z1, z2)
+        loss = invariance * (z1 - z2).square().mean()
+        for z in (z1, z2):
+            centred = z - z.mean(dim=0)
+            matrix = centred.T @ centred / (len(z) - 1)
+            loss = loss + variance / 2 * F.relu(1 - (matrix.diagonal() + 1e-4).sqrt()).mean()
+            loss = loss + covariance * off_diagonal_squares(matrix) / len(matrix)
+        return loss
+
+
+def spectral_loss(z1: Tensor, z2: Tensor, mu: float = 1.0) -> Tensor:
+    """Rewards the product of an image's views, and penalises the squared products of others' (HaoChen et al., 2021).
+
+    Args:
+        z1: One view's embeddings (batch, width), at least two rows.
+        z2: The other view's.
+        mu: Rows are shortened to at most √mu, and the loss is divided by mu.
+    """
+    _check_views("spectral_loss", z1, z2)
+    if not mu > 0:
+        raise SetupError(f"spectral_loss got mu={mu}: use a number above 0.")
+    with torch.autocast(z1.device.type, enabled=False):
+        a, b = (clip_rows(z, mu) for z in _alike(z1, z2))
+        products, pairs = a @ b.T, len(a) * (len(a) - 1)
+        return (off_diagonal_squares(products) / pairs - 2 * products.diagonal().mean()) / mu
+
+
+def off_diagonal_squares(matrix: Tensor) -> Tensor:
+    """Their sum. Subtracting the diagonal's from that of all would lose the small ones to rounding."""
+    diagonal = torch.eye(len(matrix), dtype=torch.bool, device=matrix.device)
+    return matrix.masked_fill(diagonal, 0).square().sum()
+
+
+def _alike(z1: Tensor, z2: Tensor) -> tuple[Tensor, Tensor]:
+    kind = torch.promote_types(z1.dtype, z2.dtype)
+    return widened(z1.to(kind)), widened(z2.to(kind))
+
+
+def _check_views(loss: str, z1: Tensor, z2: Tensor) -> None:
+    if z1.ndim != 2 or z1.shape != z2.shape or len(z1) < 2:
+        raise SetupError(
+            f"{loss} got the shapes {tuple(z1.shape)} and {tuple(z2.shape)}: "
+            "give two tensors of one (batch, width), with a batch of 2 or more."
+        )

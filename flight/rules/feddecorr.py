@@ -1,0 +1,51 @@
+"""FedDecorr (Shi et al., 2023)."""
+
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from flight.core import Plan, Visit
+from flight.core.features import FeatureRule
+from flight.core.rule import check_single
+from flight.errors import SetupError, check_range
+from flight.models.losses import off_diagonal_squares, widened
+
+
+def feddecorr_loss(h: Tensor) -> Tensor:
+    """About the batch size times the mean squared correlation between columns, as in the authors' code.
+
+    Args:
+        h: Features (batch, width). With one row or one column the loss is 0.
+    """
+    if h.ndim != 2 or not h.numel():
+        raise SetupError(f"feddecorr_loss got the shape {tuple(h.shape)}: give features as (batch, width).")
+    h, (batch, width) = widened(h), h.shape
+    if 1 in (batch, width):
+        return (h - h).sum()
+    with torch.autocast(h.device.type, enabled=False):
+        x = (h - h.mean(dim=0)) / (h.var(dim=0) + 1e-8).sqrt()
+        return off_diagonal_squares(x.T @ x) / (width * (width - 1) * batch)
+
+
+class FedDecorr(FeatureRule):
+    """Penalises correlations between the backbone's features, which skewed clients would squeeze into few directions.
+
+    Args:
+        weight: That of `feddecorr_loss`, averaged over the views, in the loss.
+    """
+
+    fastest_loop = "graph"
+
+    def __init__(self, weight: float = 0.1) -> None:
+        check_range("rules.feddecorr.weight", weight, 0)
+        self.weight = weight
+
+    def setup(self, plan: Plan) -> None:
+        check_single(self, plan, FedDecorr, "one of them")
+
+    def extra_loss(self, model: LightningModule, batch: Any, visit: Visit) -> Tensor | None:
+        loss = torch.stack([feddecorr_loss(h) for h in self.features(model, visit)]).mean()
+        self.log_term("feddecorr_loss", loss, visit)
+        return self.weight * loss if self.weight else None
