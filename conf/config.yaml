@@ -14,6 +14,7 @@ defaults:
   - conditions: none
   - compression: none
   - privacy: none
+  - recipe: null  # a method's published local training, where its model's file does not bring it
   - experiment: null
   - method: null
 

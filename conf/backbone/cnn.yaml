@@ -2,3 +2,4 @@
 name: cnn
 widths: [16, 32, 64, 128]
 standardize: true  # by the mean and deviation of each channel in the training set
+norm: null  # null is batch; group replaces BatchNorm, and group_ws also standardises the convolutions

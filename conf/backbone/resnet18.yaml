@@ -2,3 +2,4 @@
 name: resnet18
 standardize: false  # by the mean and deviation of each channel in the training set
 init: null  # null is torchvision's Kaiming-normal start; conv_default is that of nn.Conv2d
+norm: null  # null is batch; group replaces BatchNorm, and group_ws also standardises the convolutions

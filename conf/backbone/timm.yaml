@@ -4,3 +4,4 @@ arch: null  # required: timm's name for it, such as resnet18.a1_in1k or vit_smal
 pretrained: false  # start from timm's weights, which it downloads once
 mean: null  # subtracted from each channel; null is what the weights of that arch expect
 std: null  # divides each channel next
+norm: null  # null is batch; group replaces BatchNorm, and group_ws also standardises the convolutions

@@ -4,3 +4,4 @@ arch: null  # required: torchvision's name for it, such as vit_b_16, or with its
 pretrained: false  # start from torchvision's weights, which it downloads once
 mean: null  # subtracted from each channel; null is what the weights of that arch expect
 std: null  # divides each channel next
+norm: null  # null is batch; group replaces BatchNorm, and group_ws also standardises the convolutions

@@ -9,6 +9,7 @@ from flight.aggregators.fednova import FedNova
 from flight.aggregators.fedopt import FedAdam, FedAvgM
 from flight.aggregators.fedprox import FedProx, FedProxClient
 from flight.aggregators.fedyogi import FedYogi
+from flight.aggregators.ldawa import LDAWA
 from flight.aggregators.local import Local
 from flight.aggregators.mean import RunningMean
 from flight.aggregators.robust import Bulyan, Krum, Median, MultiKrum, TrimmedMean
@@ -17,6 +18,7 @@ from flight.errors.types import type_exports
 
 __all__ = [
     "ATC",
+    "LDAWA",
     "Bulyan",
     "FedAdagrad",
     "FedAdam",

@@ -117,7 +117,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
     "model": {**dict.fromkeys(("hidden", "out", "probe_tokens"), int | None), "class_weights": str | None},
     "backbone": {
         "widths": list[int] | None,
-        **dict.fromkeys(("init", "arch", "weights"), str | None),
+        **dict.fromkeys(("init", "arch", "weights", "norm"), str | None),
         **dict.fromkeys(("mean", "std"), list[float] | None),
         "freeze": bool | None,
     },
@@ -130,6 +130,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
         "objectives": list[str] | None,
         "top_k": int | list[int] | dict[str, int] | None,
     },
+    "rules": dict.fromkeys(("hidden", "out", "width"), int | None),
     "byzantine": {"clients": int | list[int], "classes": int | None, "scale": float | Literal["auto"]},
     "personal": {"epochs": int | None, "head": str | None},
     "conditions": {"step_seconds": float | list[float], "deadline": float | None},
@@ -158,6 +159,8 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         settings = {**settings, "init": os.path.abspath(os.path.expanduser(settings["init"]))}
     if settings["backbone"].get("freeze") is False and not is_own(settings["backbone"]):  # as by default
         settings = {**settings, "backbone": {**settings["backbone"], "freeze": None}}
+    if settings["backbone"].get("norm") == "batch" and not is_own(settings["backbone"]):  # likewise
+        settings = {**settings, "backbone": {**settings["backbone"], "norm": None}}
     if settings["output"] is not None:
         check_path("output", settings["output"])
     for key, value in flatten(settings).items():

@@ -13,6 +13,8 @@ from flight.core.run import Plan
 from flight.core.visit import Visit
 from flight.errors import SetupError
 
+ADDED = "added_layers"  # the submodule that holds what rules add to a module
+
 
 class ClientRule(Described):
     """Changes how a client trains without touching its module, so that it serves any module.
@@ -33,6 +35,13 @@ class ClientRule(Described):
 
     def prepare(self, model: LightningModule) -> None:
         """Check or configure flight's copy of a module, before anything is read from it."""
+
+    def added_layers(self, model: LightningModule, clients: int) -> dict[str, nn.Module]:
+        """New layers for `model.added_layers`, by name, which are trained and shared with the module.
+
+        They serve training alone, so a saved model loads without them. Their first weights follow from the seed.
+        """
+        return {}
 
     def setup(self, plan: Plan) -> None:
         """Refuse, with a SetupError, a run that this rule cannot serve."""

@@ -35,6 +35,8 @@ _SECTIONS = {
     "models": "model",
     "privacy": "privacy",
     "rules.byol_update": "update",
+    "rules.client_id": "rules.client_id",
+    "rules.feddecorr": "rules.feddecorr",
     "rules.moon": "rules.moon",
     "rules": "personal",
     "samplers": "sampler",

@@ -12,7 +12,7 @@ from flight.core import ClientRule, code, seeding
 from flight.core.describe import content_hash
 from flight.errors import SetupError
 from flight.models.backbones import BACKBONES, Backbone
-from flight.models.heads import mlp_head
+from flight.models.heads import mlp_head, rebuilt_head
 from flight.runfolder import witness
 from flight.runfolder.weights import read_saved
 
@@ -54,7 +54,7 @@ class SavedEncoder(nn.Module):
             self.backbone = (
                 rebuild(json.loads(metadata.get("architecture", "{}"))) if backbone is None else backbone
             )
-            self.projector = _projector(head) if projector else nn.Identity()
+            self.projector = _projector(head, metadata.get("projector")) if projector else nn.Identity()
         try:
             # The other buffers of flight's backbones follow from the architecture, which an export goes by.
             own._replace(buffers=own.buffers if is_own(self.backbone) else {}).load_into(self.backbone)
@@ -125,7 +125,9 @@ def stored_target(path: str) -> Any:
     return found
 
 
-def _projector(tensors: dict[str, Tensor]) -> nn.Module:
+def _projector(tensors: dict[str, Tensor], kinds: str | None) -> nn.Module:
+    if kinds:  # older files do not name the layers
+        return rebuilt_head(kinds.split(), tensors)
     if "weight" in tensors:
         outputs, inputs = tensors["weight"].shape
         return nn.Linear(inputs, outputs)

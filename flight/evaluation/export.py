@@ -16,6 +16,7 @@ from flight.errors import SetupError
 from flight.evaluation.encoders import is_own
 from flight.files import plain, write_atomic
 from flight.models.backbones import Backbone
+from flight.models.norms import source_of
 
 Files = dict[Path, bytes | str]
 
@@ -200,7 +201,7 @@ def _files(
             ["from PIL import Image", *imports, "from torchvision.transforms import functional as F"]
         ),
         classes=f"\nCLASSES = {description['classes']!r}\n" if "classes" in description else "",
-        network="\n".join(f"    {line}" for line in lines if line not in imports),
+        network="\n".join(f"    {line}".rstrip() for line in lines if line not in imports),
         fit=FITS[form["fit"]].format(**form),
         colours=grey if form["channels"] == 1 else "image",
         result=f"F.normalize(pixels, {form['mean']}, {form['std']})" if form["mean"] else "pixels",
@@ -229,6 +230,11 @@ def _program(network: nn.Module, form: Mapping[str, Any]) -> bytes:
 
 def _network(backbone: Backbone) -> list[str]:
     """Lines that build `backbone.net` as `model`, with the imports that they need."""
+    norm = backbone.architecture.get("norm")
+    return [*_unconverted(backbone), *(source_of(norm) if norm else ())]
+
+
+def _unconverted(backbone: Backbone) -> list[str]:
     net = backbone.net
     if backbone._source:
         return list(backbone._source)
@@ -254,6 +260,8 @@ def _layer(layer: nn.Module) -> str:
             return f"nn.Linear({layer.in_features}, {layer.out_features})"
         case nn.BatchNorm2d():
             return f"nn.BatchNorm2d({layer.num_features})"
+        case nn.GroupNorm():
+            return f"nn.GroupNorm({layer.num_groups}, {layer.num_channels})"
         case nn.MaxPool2d():
             return f"nn.MaxPool2d({layer.kernel_size})"
         case nn.Dropout():

@@ -20,7 +20,7 @@ def inherited(settings: Settings, folder: Path) -> Settings:
         raise SetupError(f"init and output both name {folder}. Give the new run another `output`.")
     architecture = earlier.encoder(next(iter(earlier.files))).backbone.architecture
     section = earlier.section("backbone") or {
-        key: architecture[key] for key in ("name", "arch", "widths") if architecture.get(key)
+        key: architecture[key] for key in ("name", "arch", "widths", "norm") if architecture.get(key)
     }
     section = {**section, "freeze": settings["backbone"].get("freeze") or None}
     for key, value in settings["backbone"].items():

@@ -120,6 +120,8 @@ def own_architecture(section: Settings, channels: int, size: int) -> dict[str, A
     named = inspect.signature(targets.target(section, f"backbone={section['name']}")).parameters
     given = {key: value for key, value in {"channels": channels, "size": size}.items() if key in named}
     for key, value in arguments(section).items():
+        if key == "norm" and value is None and key not in named:  # inherited from one of flight's files
+            continue
         if key not in ("weights", "freeze", "weights_hash") or (
             key in named and (value is not None or named[key].default is inspect.Parameter.empty)
         ):

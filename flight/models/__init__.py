@@ -2,13 +2,28 @@
 
 from flight.errors.types import type_exports
 from flight.models.backbones import Backbone
+from flight.models.barlow_twins import BarlowTwins
 from flight.models.byol import BYOL
 from flight.models.moco import MoCo
 from flight.models.multitask import MultiTask
 from flight.models.optimizer import Optimizer
 from flight.models.simclr import SimCLR
 from flight.models.simsiam import SimSiam
+from flight.models.spectral import Spectral
 from flight.models.supervised import Supervised
+from flight.models.vicreg import VICReg
 
-__all__ = ["BYOL", "Backbone", "MoCo", "MultiTask", "Optimizer", "SimCLR", "SimSiam", "Supervised"]
+__all__ = [
+    "BYOL",
+    "Backbone",
+    "BarlowTwins",
+    "MoCo",
+    "MultiTask",
+    "Optimizer",
+    "SimCLR",
+    "SimSiam",
+    "Spectral",
+    "Supervised",
+    "VICReg",
+]
 type_exports(globals())

@@ -16,7 +16,8 @@ from flight.core.tracing import is_stacked
 from flight.errors import SetupError, check_choice, check_count
 from flight.errors.limits import check_weights
 from flight.models.libraries import LIBRARIES, Published, State
-from flight.models.pretrained import frozen, load_whole, misfit, read_weights, state_hash
+from flight.models.norms import apply_norm
+from flight.models.pretrained import check_norm, frozen, load_whole, misfit, read_weights, state_hash
 
 BACKBONES = ("cnn", "mlp", "resnet18", "resnet50", "lenet", "convnet", "pfl_cnn", *LIBRARIES)
 SMALL_IMAGE = 64  # up to this many pixels a side, a ResNet has a 3×3 stem and no max-pool
@@ -40,6 +41,8 @@ class Backbone(nn.Module):
         pretrained: Start from the library's weights, which it downloads once.
         weights: Start from the `state_dict` in this .safetensors, .pt or .pth file.
         freeze: Keep the weights and BatchNorm's statistics as they are.
+        norm: "batch" by default. "group" replaces each BatchNorm with a GroupNorm of four channels a group, and
+            "group_ws" also standardises the convolutions' weights in each forward pass.
 
     Attributes:
         architecture: The arguments that rebuild this backbone, which are saved with its weights.
@@ -67,6 +70,7 @@ class Backbone(nn.Module):
         pretrained: bool | None = None,
         weights: str | os.PathLike[str] | None = None,
         freeze: bool | None = None,
+        norm: str | None = None,
     ) -> None:
         super().__init__()
         check_choice("backbone", name, BACKBONES)
@@ -87,8 +91,16 @@ class Backbone(nn.Module):
             raise SetupError(
                 "backbone.pretrained=true and backbone.weights both give the weights. Leave one out."
             )
+        norm = None if norm == "batch" else norm
+        if pretrained and norm is not None:
+            raise SetupError(
+                f"backbone.norm={norm} changes the layers that the pretrained weights were trained for. "
+                "Leave it out, or set backbone.pretrained=false."
+            )
         library = _published(name, arch, size, pretrained)
         state, exported = (None, {}) if weights is None else read_weights(weights)
+        if weights is not None:
+            check_norm(weights, norm)
         if mean is None and exported:
             mean, std = exported["mean"], exported["std"]
         elif mean is None and library:
@@ -103,6 +115,7 @@ class Backbone(nn.Module):
             "mean": mean and list(mean),
             "std": std and list(std),
             **({"arch": arch} if arch else {}),
+            **({"norm": norm} if norm else {}),
         }
         self.standardize = mean is not None
         if mean is not None:
@@ -113,6 +126,8 @@ class Backbone(nn.Module):
             self.width = measured_width(self.net, 3, size, f"backbone.arch={arch}")
         else:
             self.net, self.width = _network(name, channels, size, widths)
+        if norm is not None:
+            apply_norm(self.net, norm, f"backbone.arch={arch}" if arch else f"backbone={name}")
         for layer in self.net.modules() if init else ():
             if isinstance(layer, nn.Conv2d):
                 layer.reset_parameters()

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,23 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[
         str(name).removeprefix("module.").removeprefix("_orig_mod."): value for name, value in state.items()
     }
     return state, json.loads(metadata["preprocessing"]) if "origin" in metadata else {}
+
+
+def check_norm(path: str | os.PathLike[str], norm: str | None) -> None:
+    """Refuse weights that were exported under another `backbone.norm`, since they may fit and compute otherwise."""
+    place, theirs = Path(path).expanduser(), norm
+    with suppress(OSError, ValueError, LookupError, TypeError):  # then `flight export` did not write it
+        if place.suffix.lower() == ".safetensors":
+            with safe_open(place, "pt") as file:
+                described = {key: json.loads(file.metadata()[key]) for key in ("origin", "architecture")}
+        else:
+            described = json.loads(place.with_suffix(".json").read_text())
+        if "origin" in described:
+            theirs = dict(described["architecture"]).get("norm")
+    if theirs != norm:
+        raise SetupError(
+            f"backbone.weights={path} was trained with backbone.norm={theirs or 'batch'}. Set that too."
+        )
 
 
 def misfit(network: nn.Module, state: Mapping[str, Tensor], heads: Sequence[str] = ()) -> str:

@@ -2,12 +2,26 @@
 
 from flight.errors.types import type_exports
 from flight.rules.byol_update import BYOLUpdate, FedEMA, FedU
+from flight.rules.client_id import ClientID
 from flight.rules.ditto import Ditto
 from flight.rules.fedbn import FedBN
+from flight.rules.feddecorr import FedDecorr
 from flight.rules.fedper import FedPer
 from flight.rules.fedrep import FedRep
 from flight.rules.finetune import FineTune
 from flight.rules.moon import Moon
 
-__all__ = ["BYOLUpdate", "Ditto", "FedBN", "FedEMA", "FedPer", "FedRep", "FedU", "FineTune", "Moon"]
+__all__ = [
+    "BYOLUpdate",
+    "ClientID",
+    "Ditto",
+    "FedBN",
+    "FedDecorr",
+    "FedEMA",
+    "FedPer",
+    "FedRep",
+    "FedU",
+    "FineTune",
+    "Moon",
+]
 type_exports(globals())

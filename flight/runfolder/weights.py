@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from flight.core.codec import decode, encode, weights_file
 from flight.core.contracts import HasBackbone, Rebuilds, offers
+from flight.core.rule import ADDED
 from flight.errors import SetupError
 from flight.files import write_atomic
 from flight.runfolder import witness
@@ -34,6 +35,9 @@ def save_model(path: Path, model: nn.Module, round: int, parts: nn.Module | None
     metadata = {"round": str(round)}
     if prefix is not None:
         metadata["backbone"] = f"{prefix}."
+        projector = dict(saved.named_modules()).get(prefix.removesuffix("backbone") + "projector")
+        if type(projector) is nn.Sequential:
+            metadata["projector"] = " ".join(type(layer).__name__ for layer in projector)
         if offers(backbone, Rebuilds):
             metadata["architecture"] = json.dumps(backbone.architecture)
             metadata |= witness.testimony(model, backbone)
@@ -94,7 +98,8 @@ class Saved(NamedTuple):
     def load_into(self, model: nn.Module) -> None:
         state = model.state_dict()  # for the layers' versions, which it keeps and some layers demand
         state.clear()
-        state.update(self.state)
+        unwanted = () if hasattr(model, ADDED) else (f"{ADDED}.",)
+        state.update({name: value for name, value in self.state.items() if not name.startswith(unwanted)})
         model.load_state_dict(state)
         for name, value in self.buffers.items():
             owner, _, own = name.rpartition(".")

@@ -56,7 +56,8 @@ class Fitting:
         supplied = [list(callback.rules()) for callback in given.callbacks]
         self.rules = [*given.rules, *(rule for rules in supplied for rule in rules)]
         modules = planning.Modules if given.send_frozen else OneBase
-        self.modules, self.loggers = modules(given.model, given.seed, self.rules), Loggers(given.loggers)
+        self.modules = modules(given.model, given.seed, self.rules, len(given.data))
+        self.loggers = Loggers(given.loggers)
         if offers(model := self.modules(0), BringsRules):
             self.rules[:0] = model.client_rules()
         for callback in model.server_callbacks() if offers(model, BringsCallbacks) else ():

@@ -18,6 +18,7 @@ from flight.core.copying import add_hooks, copy_module, gradient_hooks
 from flight.core.flavours import has_own, is_a
 from flight.core.lineage import wake
 from flight.core.loaders import Loaded
+from flight.core.rule import ADDED, overrides
 from flight.core.sharing import shared_names, statistics_names
 from flight.core.usercode.reach import Reach
 from flight.core.usercode.source import calls_on_batches
@@ -32,12 +33,15 @@ Factory = Callable[[int], LightningModule]
 class Modules:
     """Makes each client's untrained module. The user's own object is never changed."""
 
-    def __init__(self, model: LightningModule | Factory, seed: int, rules: Sequence[ClientRule]) -> None:
+    def __init__(
+        self, model: LightningModule | Factory, seed: int, rules: Sequence[ClientRule], clients: int
+    ) -> None:
         if isinstance(model, type) or not callable(model):
             raise SetupError(
                 f"model={model!r}: give a LightningModule, or a function from a client's id to one."
             )
         self._rules, self._seed = rules, seeding.derive(seed, "initial weights")
+        self._clients = clients
         self._factory = None if isinstance(model, nn.Module) else model
         self._template = self._own(model) if self._factory is None else None
 
@@ -97,7 +101,19 @@ class Modules:
         wake(model)
         for rule in self._rules:
             rule.prepare(model)
+        self._add_layers(model)
         return model
+
+    def _add_layers(self, model: Any) -> None:
+        added = nn.ModuleDict()
+        for rule in (rule for rule in self._rules if overrides(rule, ClientRule, "added_layers")):
+            with seeding.seeded(seeding.derive(self._seed, f"{ADDED} {len(added)}")):
+                added.update(rule.added_layers(model, self._clients))
+        if added:
+            model.add_module(ADDED, added.to(model.dtype))
+            shared = traits(model).shared_modules
+            if "" not in (shared := [shared] if isinstance(shared, str) else shared):
+                model.shared_modules = (*shared, ADDED)
 
 
 def initial_weights(model: LightningModule, local: LocalTraining) -> Weights:

@@ -75,7 +75,7 @@ def test_methods_with_one_seed_share_the_partition_and_the_backbone_and_seeds_do
     ("line", "message"),
     [
         ("clients_per_round=20", "there are 2 clients"),
-        ("model=simclr update=fedema", "update=replace"),
+        ("model=supervised update=fedema", "update=replace"),
         ("update.encoder=onlin", "Did you mean online"),
         ("data=folder", "data.root"),
         ("early_stopping.patience=2", "partition.holdout"),

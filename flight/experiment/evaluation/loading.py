@@ -162,16 +162,17 @@ def _from_settings(stored: StoredRun, backbone: nn.Module, names: list[Any], cli
 
 def _from_tensors(kind: Any, backbone: nn.Module, described: dict[str, Any], state: dict[str, Any]) -> Any:
     """One of flight's models, from its recorded attributes and its tensors' shapes. It has no augmentation."""
-    plain = ("stop_gradient", "ema", "momentum", "temperature", "task_name", "classes")
-    given = {key: described[key] for key in plain if key in described}
+    given = {
+        key: value for key, value in described.items() if isinstance(value, int | float) or key == "task_name"
+    }
     heads = "encoder.projector." if issubclass(kind, SelfSupervised) else "projectors.simclr."
     given["projector"] = "linear" if f"{heads}weight" in state else "mlp"
     given["predictor"] = (
         "linear" if "predictor.weight" in state else "mlp" if "predictor.0.weight" in state else "none"
     )
     given["private_head"] = bool(described.get("private_modules"))
-    lengths = {"hidden": f"{heads}0.weight", "out": f"{heads}3.weight", "queue": "queue.keys"}
-    lengths |= {"out": f"{heads}weight"} if given["projector"] == "linear" else {}
+    dense = [name for name, value in state.items() if name.startswith(heads) and value.ndim == 2]
+    lengths = {"hidden": f"{heads}0.weight", "out": max(dense, default=""), "queue": "queue.keys"}
     given |= {key: len(state[name]) for key, name in lengths.items() if name in state}
     named = inspect.signature(kind).parameters
     model = kind(backbone, **{key: value for key, value in given.items() if key in named})
