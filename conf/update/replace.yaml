@@ -1,4 +1,4 @@
-# Clients take the weights sent. Any other value below needs a BYOL model.
+# Clients take the weights sent. Any other value below needs a self-supervised model.
 name: replace
 _target_: flight.rules.BYOLUpdate
 encoder: online  # what the aggregate replaces: online, target, both or none; or blended in: ema, fedema

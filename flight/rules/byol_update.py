@@ -6,12 +6,13 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from flight.core import ClientRule, Plan, Round, Visit
+from flight.core.contracts import ReceivesWeights, offers, traits
 from flight.core.rule import check_single
 from flight.core.weights import named_tensors
 from flight.errors import SetupError, check_choice, check_range
-from flight.models import BYOL
-from flight.models.backbones import main_path_convolutions
+from flight.models import BYOL, MoCo
 from flight.rules.blending import blend, divergence
+from flight.rules.roles import Roles
 
 STATE = "byol_update"
 DEFAULT_TAU = 0.7
@@ -19,6 +20,9 @@ DEFAULT_TAU = 0.7
 
 class BYOLUpdate(ClientRule):
     """Decides, from a client's second visit on, how much of its own networks it keeps.
+
+    It serves any encoder. Outside BYOL, the encoder is all that is sent but a layer called `predictor`. Where the
+    predictor has a rule of its own and the module has none, its projector or else its `head` follows that rule.
 
     Args:
         encoder: Which network the aggregated encoder replaces: "online", "target", "both" or "none". With
@@ -35,6 +39,7 @@ class BYOLUpdate(ClientRule):
     """
 
     fastest_loop = "graph"
+    _roles = Roles()
 
     def __init__(
         self,
@@ -91,103 +96,111 @@ class BYOLUpdate(ClientRule):
         return switches == ("online", "global", "online", False)
 
     def prepare(self, model: LightningModule) -> None:
-        if not isinstance(model, BYOL):
+        if isinstance(model, BYOL):
+            model.target_is_shared = self.aggregate_encoder == "target"
+        elif traits(model).uses_labels and traits(model).classes is not None:
             raise SetupError(
-                f"This update rule needs BYOL's online and target encoders, which {type(model).__name__} lacks. "
-                "Use update=replace, or a BYOL model."
+                f"This update rule is for encoders, and {type(model).__name__} is a classifier. "
+                "Use update=replace, or a self-supervised model."
             )
-        model.target_is_shared = self.aggregate_encoder == "target"
+        elif self.aggregate_encoder == "target":
+            raise SetupError(
+                f"update.aggregate_encoder=target needs a BYOL model, which {type(model).__name__} is not. Use online."
+            )
 
     def setup(self, plan: Plan) -> None:
         check_single(self, plan, BYOLUpdate, "`update` or `rules` for it")
-        model: Any = plan.model
         if plan.aggregator.per_client:
             raise SetupError(
                 f"{type(plan.aggregator).__name__} has no global model for an update rule to take in. "
                 "Use update=replace."
             )
-        if model.predictor is None and self.predictor != "global" and self.predictor != self.encoder:
-            raise SetupError(f"update.predictor={self.predictor}, but the model has none. Use global.")
-        if self.norm == "l2":
-            self._compared = [name for name, _ in model.encoder.named_parameters()]
-        else:
-            self._compared = [f"backbone.{name}" for name in main_path_convolutions(model.encoder.backbone)]
+        name, needs_predictor = type(plan.model).__name__, self.predictor not in ("global", self.encoder)
+        self._roles = roles = Roles.of(plan, needs_predictor)
+        if needs_predictor and roles.predictor is None:
+            raise SetupError(
+                f"update.predictor={self.predictor}, but {name} has none. Use global, or a model with a predictor."
+            )
+        if self.encoder in ("target", "both") and not roles.target:
+            raise SetupError(
+                f"update.encoder={self.encoder} needs a `target` that each client keeps from visit to visit, which "
+                f"{name} lacks. Use online, none, ema or fedema."
+            )
+        self._compared = roles.compared(plan.model, self.norm)
         if self.measures and not self._compared:
             raise SetupError(
-                "update.norm=conv_mean, but the backbone has no convolutions. Use update.norm=l2."
+                "update.norm=conv_mean, but the backbone has no convolutions that are sent. Use update.norm=l2."
+                if roles.compared(plan.model, "l2")
+                else f"{name} sends no parameter of its encoder, so none can diverge. Use update=replace."
             )
 
     def state_bytes(self, plan: Plan) -> int:
-        return sum(
-            t.nbytes for network in self._kept(plan.model).values() for t in named_tensors(network).values()
-        )
+        return sum(t.nbytes for tensors in self._kept(plan.model).values() for t in tensors.values())
 
     def on_receive(self, model: Any, visit: Visit) -> None:
-        own = visit.state.get(STATE)
-        if own is None or (self.selective and own["round"] != visit.round - 1):
-            _overwrite(model.target, named_tensors(model.encoder))
-            share = 0.0
-        else:
+        own, share = visit.state.get(STATE), 0.0
+        if own is not None and not (self.selective and own["round"] != visit.round - 1):
             share = min((own["scaler"] or 0.0) * own["divergence"], 1.0) if self.scales else 0.0
             self._take_encoder(model, own, share)
             self._take_predictor(model, own, share)
+            if isinstance(model, MoCo):  # whose key encoder restarts from the encoder as it now is
+                model.on_weights_received(False)
+        elif self._roles.target:
+            _overwrite(model.target, named_tensors(model.encoder))
+        elif own is not None and offers(model, ReceivesWeights):
+            model.on_weights_received(True)
         if self.scales:
             visit.log("update/blend", share)
         if self.measures and self.divergence == "drift":
-            visit.scratch[STATE] = {
-                name: model.encoder.get_parameter(name).clone() for name in self._compared
-            }
+            encoder = self._roles.tensors(model, "encoder")
+            visit.scratch[STATE] = {name: encoder[name].clone() for name in self._compared}
 
     def on_send(self, model: Any, visit: Visit) -> None:
-        own = {role: named_tensors(network) for role, network in self._kept(model).items()}
         scaler = visit.state.get(STATE, {}).get("scaler", self.scaler)
-        visit.state[STATE] = {**own, "round": visit.round, "scaler": scaler}
+        visit.state[STATE] = {**self._kept(model), "round": visit.round, "scaler": scaler}
         if STATE in visit.scratch:
-            drift = divergence(visit.scratch[STATE], named_tensors(model.encoder), self.norm)
+            drift = divergence(visit.scratch[STATE], self._roles.tensors(model, "encoder"), self.norm)
             visit.state[STATE]["divergence"] = drift
 
     def after_aggregate(self, state: dict[str, Any], client: int, round: Round) -> dict[str, float] | None:
         if not self.measures:
             return None
-        own = state[STATE]
+        own, prefix = state[STATE], self._roles.prefix
         if self.divergence == "global":
             frozen = round.run.plan.frozen  # which are in the aggregate as they are in every client
-            held = {f"encoder.{name}": t for name, t in own["encoder"].items() if f"encoder.{name}" in frozen}
+            held = {prefix + name: t for name, t in own["encoder"].items() if prefix + name in frozen}
             held |= round.weights
-            aggregate = {name: held[key] for name in self._compared if (key := f"encoder.{name}") in held}
+            aggregate = {name: held[prefix + name] for name in self._compared if prefix + name in held}
             own["divergence"] = divergence(aggregate, own["encoder"], self.norm)
         if self.scales and own["scaler"] is None and own["divergence"] > 0:
             own["scaler"] = self.tau / own["divergence"]
         return {f"update/{key}": own[key] for key in ("divergence", "scaler") if own[key] is not None}
 
-    def _kept(self, model: Any) -> dict[str, nn.Module]:
+    def _kept(self, model: Any) -> dict[str, dict[str, Tensor]]:
         """The networks that the weights sent will overwrite, and that are needed after that."""
         needed = {
             "encoder": self.encoder not in ("online", "both")
             or (self.measures and self.divergence == "global"),
-            "target": model.target_is_shared and self.encoder in ("online", "none"),
-            "predictor": model.predictor is not None and self.predictor != "global",
+            "target": self.aggregate_encoder == "target" and self.encoder in ("online", "none"),
+            "predictor": self._roles.predictor is not None and self.predictor != "global",
         }
-        return {role: getattr(model, role) for role, is_needed in needed.items() if is_needed}
+        return {role: self._roles.tensors(model, role) for role, is_needed in needed.items() if is_needed}
 
     def _take_encoder(self, model: Any, own: dict[str, Any], share: float) -> None:
-        received, other = (
-            (model.target, model.encoder) if model.target_is_shared else (model.encoder, model.target)
-        )
-        if self.encoder in ("both", "online" if model.target_is_shared else "target"):
-            _overwrite(other, named_tensors(received))
-        if self.encoder in ("ema", "fedema"):
-            share = share if self.encoder == "fedema" else self.encoder_share
-            blend(named_tensors(model.encoder), own["encoder"], share)
-        elif self.encoder in ("target", "none"):
-            _overwrite(model.encoder, own["encoder"])
+        if self.aggregate_encoder == "target" and self.encoder in ("both", "online"):
+            _overwrite(model.encoder, named_tensors(model.target))
+        elif self.aggregate_encoder == "online" and self.encoder in ("both", "target"):
+            _overwrite(model.target, named_tensors(model.encoder))
+        if self.encoder not in ("online", "both"):
+            share = {"fedema": share, "ema": self.encoder_share}.get(self.encoder, 1.0)
+            blend(self._roles.tensors(model, "encoder"), own["encoder"], share)
         if "target" in own:
             _overwrite(model.target, own["target"])
 
     def _take_predictor(self, model: Any, own: dict[str, Any], share: float) -> None:
         if "predictor" in own and not (self.predictor == "dapu" and own["divergence"] < self.threshold):
             share = {"fedema": share, "ema": self.predictor_share}.get(self.predictor, 1.0)
-            blend(named_tensors(model.predictor), own["predictor"], share)
+            blend(self._roles.tensors(model, "predictor"), own["predictor"], share)
 
 
 class FedEMA(BYOLUpdate):

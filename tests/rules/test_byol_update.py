@@ -1,10 +1,11 @@
 import pytest
 import torch
+from lightning import LightningModule
 from torch import nn
 
 from flight import LocalTraining, SetupError, Visit, Weights
 from flight.aggregators import Local
-from flight.models import BYOL, Backbone, Optimizer, SimCLR
+from flight.models import BYOL, Backbone, MoCo, Optimizer, SimCLR, SimSiam, Supervised, VICReg
 from flight.rules import BYOLUpdate, FedEMA, FedU
 from flight.rules.blending import divergence
 from flight.rules.byol_update import STATE
@@ -102,10 +103,86 @@ def run(rule, cohorts, model=None, **options):
     return made.fit(len(cohorts)), spy, watch.weights
 
 
+class Bare(LightningModule):
+    """A user's encoder whose layers have none of the usual names, with a mask and a teacher."""
+
+    auxiliary_modules = ("teacher",)
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Conv2d(2, 2, 3), nn.Flatten(), nn.Linear(32, 3))
+        self.teacher = nn.Conv2d(1, 2, 3).requires_grad_(False)
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+    def on_weights_received(self, first):
+        if first:
+            self.teacher.load_state_dict(self.net[0].state_dict())
+
+    def training_step(self, batch, batch_idx):
+        return (self.net(batch[0]) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.1)
+
+
+class OwnBYOL(LightningModule):
+    """BYOL's layers and steps in a class that flight does not know."""
+
+    auxiliary_modules = ("target",)
+    views, loss, training_step = BYOL.views, BYOL.loss, BYOL.training_step
+    configure_optimizers, stop_gradient = BYOL.configure_optimizers, True
+
+    def __init__(self, like):
+        super().__init__()
+        self.encoder, self.predictor, self.target = like.encoder, like.predictor, like.target
+        self.augment, self.make_optimizer = like.augment, like.make_optimizer
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [FedEMA, lambda: FedEMA(divergence="global", norm="l2"), lambda: FedU(0), lambda: BYOLUpdate("both")],
+)
+def test_a_users_own_byol_gets_the_bits_of_flights(rule):
+    cohorts = [[0, 1], [0], [0, 1]]
+    own, built_in = (
+        run(rule(), cohorts, model) for model in (OwnBYOL(encoder_model()), encoder_model(ema=False))
+    )
+    assert_same(own[1].after, built_in[1].after)
+
+
+def test_a_users_module_is_blended_whole_and_greeted_anew_after_a_missed_round():
+    result, spy, aggregates = run(FedEMA(), [[0, 1], [0], [1]], Bare())
+    kernels = ("net.0.weight", "net.1.weight")
+    drift = sum((spy.after[1, 0][name] - spy.before[1, 0][name]).norm().item() for name in kernels) / 2
+    assert result.metrics["client/0/update/divergence"][1] == pytest.approx(drift, rel=1e-5)
+    for name, own in under("net", spy.after[1, 0]).items():
+        expected = 0.7 * own + 0.3 * aggregates[0][f"net.{name}"]
+        torch.testing.assert_close(spy.before[2, 0][f"net.{name}"], expected)
+    assert_same(under("teacher", spy.before[2, 0]), under("teacher", spy.after[1, 0]))
+    assert_same(under("teacher", spy.before[3, 1]), under("net.0", aggregates[1]))
+
+
+@pytest.mark.parametrize(("kind", "kept"), [(SimCLR, "encoder.projector."), (SimSiam, "predictor.")])
+def test_fedu_keeps_the_predictor_or_else_the_projector_of_a_client_that_diverged(kind, kept):
+    for threshold in (0, 100):
+        _, spy, aggregates = run(FedU(threshold), [[0, 1]] * 2, encoder_model(kind))
+        for name, value in spy.before[2, 0].items():
+            source = spy.after[1, 0] if name.startswith(kept) and not threshold else aggregates[0]
+            assert torch.equal(value, source[name]), name
+
+
+def test_mocos_key_encoder_starts_from_the_blended_encoder():
+    _, spy, aggregates = run(FedEMA(), [[0, 1]] * 2, encoder_model(MoCo, queue=8))
+    start, name = spy.before[2, 0], "encoder.projector.weight"
+    torch.testing.assert_close(start[name], 0.7 * spy.after[1, 0][name] + 0.3 * aggregates[0][name])
+    assert_same(under("target", start), under("encoder", start))
+
+
+@pytest.mark.parametrize("kind", [BYOL, SimSiam, VICReg])
 @pytest.mark.parametrize("norm", ["conv_mean", "l2"])
 @pytest.mark.parametrize("against", ["drift", "global"])
-def test_a_real_run_follows_fedemas_equations(against, norm):
-    result, spy, aggregates = run(FedEMA(divergence=against, norm=norm), [[0, 1]] * 3)
+def test_a_real_run_follows_fedemas_equations(against, norm, kind):
+    result, spy, aggregates = run(FedEMA(divergence=against, norm=norm), [[0, 1]] * 3, encoder_model(kind))
     names = [name for name, p in result.model.named_parameters() if name.startswith("encoder.")]
 
     def distance(round):
@@ -168,7 +245,10 @@ def test_an_aggregated_target_is_what_is_scored_and_what_clients_take():
         (lambda: FedEMA(scaler=0.8, tau=0.7), "only one"),
         (lambda: BYOLUpdate("fedema", aggregate_encoder="target"), "aggregate_encoder=online"),
         (lambda: BYOLUpdate(tau=0.5), "no effect"),
-        (lambda: run(FedU(), [[0]], encoder_model(SimCLR)), "SimCLR lacks"),
+        (lambda: run(BYOLUpdate("both"), [[0]], encoder_model(SimCLR)), "SimCLR lacks"),
+        (lambda: run(BYOLUpdate(aggregate_encoder="target"), [[0]], encoder_model(MoCo)), "needs a BYOL"),
+        (lambda: run(FedEMA(), [[0]], Supervised(encoder_model().backbone, 3)), "is a classifier"),
+        (lambda: run(FedU(), [[0]], Bare()), "Bare has none"),
         (lambda: run(FedU(), [[0]], encoder_model(predictor="none")), "has none"),
         (lambda: run(FedEMA(), [[0]], BYOL(Backbone("mlp", channels=1, size=8))), "no convolutions"),
         (lambda: run(FedEMA(), [[0]], aggregator=Local()), "no global model"),
