@@ -9,11 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from flight.client.training import Training
-<<<<<<< Updated upstream
-from flight.errors import SetupError
-=======
 from flight.core.trainers import derived
->>>>>>> Stashed changes
+from flight.errors import SetupError
 
 
 @cache
