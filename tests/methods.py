@@ -204,9 +204,14 @@ STATEFUL = {
     "fedrep": HELD_OUT + "personal=fedrep personal.head_epochs=1",
     "ditto": HELD_OUT + "personal=ditto",
     "finetune": HELD_OUT + "personal=finetune local.keep_statistics=true",
+    "fedema_simclr": ENCODER
+    + "model=simclr update=fedema rules=[feddecorr,client_id] rules.client_id.hidden=6",
+    "ldawa": ENCODER
+    + "method=ldawa update=fedu update.threshold=0 aggregator.warmup=1 aggregator.weighting=loss "
+    "backbone.norm=group_ws",
 }
 ENCODERS = """byol byol_no_ema byol_no_ema_no_sg byol_no_predictor byol_no_sg simclr simsiam simsiam_no_sg symmetric
-symmetric_no_sg""".split()
+symmetric_no_sg barlow_twins vicreg spectral""".split()
 METHODS = {
     **STATEFUL,
     **{name: ENCODER + f"model={name}" for name in ENCODERS},
