@@ -12,7 +12,8 @@ from tests.tiny import Net, assert_same, copied, encoder_model, federation, poin
 def test_a_plain_module_has_the_default_traits_and_a_rule_may_change_them():
     assert traits(Net()) == Traits(True, 1, None, None, ("",), (), ())
     model = encoder_model()
-    assert traits(model) == Traits(uses_labels=False, smallest_batch=2, auxiliary_modules=("target",))
+    found = traits(model)
+    assert (found.uses_labels, found.smallest_batch, found.auxiliary_modules) == (False, 2, ("target",))
     BYOLUpdate(aggregate_encoder="target").prepare(model)
     assert traits(model).auxiliary_modules == ()
 

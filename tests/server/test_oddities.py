@@ -22,7 +22,7 @@ def having(base, name, function):
         (ClientRule, "adjust_gradient", lambda self, model, visit: None, "Did you mean adjust_gradients"),
         (ClientRule, "on_round_end", lambda self, round: None, "hook of Callback"),
         (ClientRule, "state_dict", lambda self: {}, "hook of Callback"),
-        (ClientRule, "before_training", lambda self, model, visit: None, "on_receive"),
+        (ClientRule, "before_visit", lambda self, model, visit: None, "on_receive"),
         (Callback, "on_round_ends", lambda self, round: None, "Did you mean on_round_end"),
         (Callback, "on_round_begin", lambda self, round: None, "Did you mean on_round_"),
         (
