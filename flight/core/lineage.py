@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 
 _ATTRIBUTE = "_lineage"
@@ -13,6 +14,10 @@ class Lineage(NamedTuple):
     run: str
     trained_on: bytes
     shape: tuple[int, ...]
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.frombuffer(self.trained_on, np.uint64)
 
 
 def remember(backbone: nn.Module, lineage: Lineage) -> None:

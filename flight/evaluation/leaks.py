@@ -85,24 +85,24 @@ class LeakCheck(Callback):
         plain = len(shapes) == 1 and None not in shapes
         earlier = lineages(model).values()
         known = plain and all({lineage.shape} == shapes for lineage in earlier)
-        keys = [self._keys, *map(_keys_of, earlier), np.array([] if known else [UNKNOWN], np.uint64)]
+        keys = [
+            self._keys,
+            *(lineage.keys for lineage in earlier),
+            np.array([] if known else [UNKNOWN], np.uint64),
+        ]
         write_seen(run.folder, np.concatenate(keys), None if "size" in form else _shape(self._trained[0]))
-
-
-def _keys_of(lineage: Lineage) -> np.ndarray:
-    return np.frombuffer(lineage.trained_on, np.uint64)
 
 
 def _seen_before(lineage: Lineage, prefix: str, sets: Sequence[Any], keys: np.ndarray) -> np.ndarray:
     """Which of the scored examples the run has trained on from which the model began."""
-    seen, source = copied(keys, _keys_of(lineage)), f"{lineage.run}, from which this run starts,"
+    seen, source = copied(keys, lineage.keys), f"{lineage.run}, from which this run starts,"
     if seen.any():
         warnings.warn(
             f"{source} trained on {int(seen.sum())} of the {len(seen)} images on which {prefix}/... is scored, which "
             "flatters the scores. Split the data as that run did, with its seed, or score on other images.",
             stacklevel=3,
         )
-    elif UNKNOWN in _keys_of(lineage) or pixel_shapes(sets) != {lineage.shape}:
+    elif UNKNOWN in lineage.keys or pixel_shapes(sets) != {lineage.shape}:
         warnings.warn(
             f"flight cannot tell whether {source} trained on the images on which {prefix}/... is scored: its own are "
             "not on record in the same form, such as with the same data.fit. Make sure that it did not.",

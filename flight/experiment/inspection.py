@@ -5,14 +5,17 @@ from io import BytesIO
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 from flight.core import Plan
 from flight.data import ImageSet, Partition
 from flight.data.checks import printable
 from flight.data.pictures import pairs_figure, partition_figure
 from flight.errors import SetupError
+from flight.errors.limits import memory
 from flight.experiment.experiment import Experiment
-from flight.experiment.parts import build_augment
+from flight.experiment.memory import estimate_memory
+from flight.experiment.parts import Settings, build_augment
 from flight.files import write_atomic
 from flight.runfolder.disk import bytes_needed
 
@@ -31,6 +34,7 @@ def inspect_experiment(experiment: Experiment, pictures: Path) -> Iterator[str]:
     yield f"Model: {type(plan.model).__name__} with {count:,} parameters, of which {len(sent.flat):,} are sent."
     yield f"Traffic: about {_size(traffic)} a round, both ways, and {_size(traffic * plan.rounds)} in all."
     yield f"Disk: up to about {_size(bytes_needed(plan))} for checkpoints and final weights."
+    yield _memory(plan, settings, run.device)
 
     figures = {}
     if clients.partition is not None:
@@ -44,6 +48,24 @@ def inspect_experiment(experiment: Experiment, pictures: Path) -> Iterator[str]:
         except OSError as error:
             raise SetupError(f"Cannot write to {pictures}: {error.strerror}. Set --pictures.") from error
         yield f"Saved {pictures / name}"
+
+
+def _memory(plan: Plan, settings: Settings, device: torch.device) -> str:
+    need = estimate_memory(plan, settings["workers"], settings["cache_mb"] * 2**20)
+    batch = f"a training batch of {need.batch}" if need.training >= need.scoring else "a batch that is scored"
+    text = (
+        f"Memory: about {_size(need.peak)} at the peak, of which {_size(need.activations)} are for {batch}, "
+        f"{_size(need.weights)} for weights and client state, and {_size(need.images)} for images."
+    )
+    if not need.training:
+        text += " That leaves out a training batch, as the module's step does not run without a Trainer."
+    if device.type != "cpu":
+        return f"{text} Batches and most weights lie on the GPU."
+    if need.peak > memory():
+        text += (
+            f"\nWarning: this machine has {_size(memory())}. Lower local.batch_size, data.size or workers."
+        )
+    return text
 
 
 def _table(plan: Plan, partition: Partition | None) -> str:

@@ -11,10 +11,10 @@ from flight.core import seeding
 from flight.core.contracts import HasBackbone, HasWidth, offers, traits
 from flight.core.lineage import lineages
 from flight.data.checks import listed
+from flight.data.overlap import content_keys, copied
 from flight.errors import SetupError
 from flight.evaluation.encoders import is_own, stored_target
 from flight.experiment.clients import Clients
-from flight.experiment.evaluation.data import read_partition
 from flight.experiment.init import inherited
 from flight.experiment.parts import Settings
 from flight.models.backbones import measured_width
@@ -64,10 +64,11 @@ def check_start(settings: Settings, clients: Clients) -> None:
             raise SetupError(
                 f"{label} gives {width} features, but its `width` is {backbone.width}. Correct that."
             )
+    unseen = (clients.partition and clients.partition.unseen) or {}
     for lineage in set(lineages(model).values()):
-        took_part = set(read_partition(Path(lineage.run)).get("clients", ()))
-        sites = [site for site in clients.record.get("unseen", ()) if site in took_part]
-        if sites and settings["partition"]["name"] == "natural":
+        if sites := [
+            name for name, (own, _) in unseen.items() if copied(content_keys([own]), lineage.keys).any()
+        ]:
             clients.report.append(
                 f"Warning: {listed(sites)} took part in {lineage.run}, from which this run starts, so unseen/... "
                 "flatters the model. Give both runs the same partition.unseen."

@@ -57,15 +57,21 @@ def pictures(folder: Path, round: int) -> list[Path]:
     return list(folder.glob(f"{PICTURES}/**/{round}.png"))
 
 
+def client_files(folder: Path, round: int | None, clients: int | None) -> dict[int | None, Path]:
+    """The file of each client, if they have models of their own. There may be a global one besides."""
+    several = weights_folder(folder, round)
+    found = {int(path.stem): path for path in several.glob("*.safetensors") if path.stem.isdecimal()}
+    if found and (missing := sorted(set(range(clients or max(found) + 1)) - found.keys())):
+        raise SetupError(f"{several} lacks the file of client {missing[0]}. Restore it.")
+    return {client: found[client] for client in sorted(found)}
+
+
 def encoder_files(folder: Path, round: int | None, clients: int | None) -> dict[int | None, Path]:
-    """The file of each client, or under None the global one, at the run's end or at a saved `round`."""
-    single, several = weights_path(folder, round), weights_folder(folder, round)
-    if single.is_file():
+    """Under None the global file, or else that of each client, at the run's end or at a saved `round`."""
+    if (single := weights_path(folder, round)).is_file():
         return {None: single}
-    if found := {int(path.stem): path for path in several.glob("*.safetensors") if path.stem.isdecimal()}:
-        if missing := sorted(set(range(clients or max(found) + 1)) - found.keys()):
-            raise SetupError(f"{several} lacks the file of client {missing[0]}. Restore it.")
-        return {client: found[client] for client in sorted(found)}
+    if found := client_files(folder, round, clients):
+        return found
     if round is None:
         raise SetupError(f"{folder} has neither {MODEL} nor {CLIENT_MODELS}/. Restore its weights.")
     saved = sorted(int(path.stem.removeprefix("round-")) for path in folder.glob(f"{ENCODERS}/round-[0-9]*"))

@@ -21,6 +21,7 @@ from flight.experiment import parts
 from flight.experiment.evaluation.stored import Place, StoredRun
 from flight.models.base import SelfSupervised
 from flight.models.pretrained import frozen, state_hash
+from flight.runfolder.folder import read_summary
 from flight.runfolder.weights import load_weights, read_saved
 
 __all__ = ["load_backbone", "load_model"]
@@ -130,11 +131,10 @@ def model_class(stored: StoredRun) -> Any:
 
 
 def _class_names(stored: StoredRun, client: int | None) -> list[Any]:
-    """A run that was made in Python has them only if it was given `config={"classes": ...}`."""
+    """A run that was made in Python has them only if it was given `class_names`."""
     if heads := stored.partition.get("head_classes"):
         return heads[client or 0]
-    given = stored.record.config.get("classes") or stored.section("model").get("class_names")
-    return stored.partition.get("classes") or (given if isinstance(given, list) else [])
+    return stored.partition.get("classes") or read_summary(stored.folder).get("class_names", [])
 
 
 def _from_settings(stored: StoredRun, backbone: nn.Module, names: list[Any], client: int) -> Any:
@@ -162,9 +162,8 @@ def _from_settings(stored: StoredRun, backbone: nn.Module, names: list[Any], cli
 
 def _from_tensors(kind: Any, backbone: nn.Module, described: dict[str, Any], state: dict[str, Any]) -> Any:
     """One of flight's models, from its recorded attributes and its tensors' shapes. It has no augmentation."""
-    given = {
-        key: value for key, value in described.items() if isinstance(value, int | float) or key == "task_name"
-    }
+    words = ("task_name", "class_weights")
+    given = {key: value for key, value in described.items() if isinstance(value, int | float) or key in words}
     heads = "encoder.projector." if issubclass(kind, SelfSupervised) else "projectors.simclr."
     given["projector"] = "linear" if f"{heads}weight" in state else "mlp"
     given["predictor"] = (

@@ -37,7 +37,7 @@ class StoredRun:
     """A run's folder at its end, or at a saved `round`, which holds encoders alone.
 
     Attributes:
-        files: The weights of each client, or under None the global ones.
+        files: The global weights under None, if there are any, then those of each client that has its own.
     """
 
     def __init__(
@@ -54,7 +54,8 @@ class StoredRun:
         self.record, self._backbone = read_run(self.folder), backbone
         self.round = choose_round(self.record, round)
         self.final = self.record.finished and self.round == self.record.round
-        self.files = layout.encoder_files(self.folder, None if self.final else self.round, None)
+        saved = (self.folder, None if self.final else self.round, None)
+        self.files = layout.encoder_files(*saved) | layout.client_files(*saved)
 
     @cached_property
     def partition(self) -> dict[str, Any]:
@@ -66,21 +67,18 @@ class StoredRun:
 
     def client(self, asked: int | str | None) -> int | None:
         """The key in `files` of a client that is given by its site's name or by its id."""
-        if None in self.files:
-            if asked is not None:
-                raise SetupError(f"{self.folder} has one global model. Leave out --client.")
+        ids = [number for number in self.files if number is not None]
+        if asked is None and None in self.files:
             return None
-        names = [str(name) for name in self.partition.get("clients", ())]
-        known: dict[Any, Any] = {key: number for number in self.files for key in (number, str(number))}
+        if not ids:
+            raise SetupError(f"{self.folder} has one global model. Leave out --client.")
+        names = self.record.client_names or self.partition.get("clients", [])
+        known: dict[Any, int] = {key: number for number in ids for key in (number, str(number))}
         known |= {name: number for number, name in enumerate(names)}  # a site may be called 7
         if asked not in known:
-            sites = (
-                ""
-                if all(name == str(at) for at, name in enumerate(names))
-                else f", or one of {listed(names)}"
-            )
+            sites = f", or one of {listed(names)}" if names and names != list(map(str, ids)) else ""
             raise SetupError(
-                f"{self.folder} has a model for each client. Give --client, from 0 to {len(self.files) - 1}{sites}."
+                f"{self.folder} has a model for each client. Give --client, from 0 to {ids[-1]}{sites}."
             )
         return known[asked]
 
@@ -101,7 +99,7 @@ class StoredRun:
 
     def common_backbone(self) -> Any:
         """The global backbone, or the one that all clients have under their private heads."""
-        if len({self.encoder(client).fingerprint() for client in self.files if client is not None}) > 1:
+        if None not in self.files and len({self.encoder(client).fingerprint() for client in self.files}) > 1:
             raise SetupError(
                 f"Each client of {self.folder} has a backbone of its own. Choose one in Python, as in "
                 "flight.load_backbone(RUN, client=0)."
