@@ -252,14 +252,20 @@ def test_a_personalising_run_predicts_with_its_global_model_or_with_a_clients(ro
         )
 
 
-def test_an_unseen_site_stays_out_of_a_later_evaluation_and_must_be_unseen_by_both_runs(
-    root, tmp_path, capsys
-):
+def test_an_unseen_site_stays_out_of_a_later_evaluation_and_must_be_unseen_by_both_runs(root, tmp_path):
     run = train(root, tmp_path / "run", f"init={root / 'ssl'}", "partition.unseen=[oslo]")
-    assert "oslo took part in" in capsys.readouterr().err
+    assert summary_of(run)["trained_on"]["unseen"] == 24
     outcome = flight.evaluate_run(run, ["protocol=knn"])
     assert [outcome.entry["details"][count] for count in ("labelled", "tested")] == [24, 6]
     assert outcome.top1 == rows_of(run)[-1]["knn/top1"]
+
+
+def test_a_site_that_took_part_in_the_earlier_run_is_not_unseen_though_its_test_images_are(tmp_path, capsys):
+    for seed, folder in enumerate(("bern/train", "bern/test", "oslo/train", "oslo/test")):
+        draw(tmp_path / "sites" / folder, 2, seed)
+    first = train(tmp_path, tmp_path / "first", "rounds=0")
+    train(tmp_path, tmp_path / "run", "rounds=0", f"init={first}", "partition.unseen=[oslo]")
+    assert "oslo took part in" in capsys.readouterr().err
 
 
 def test_a_broken_image_is_refused_or_left_out_by_name(root, tmp_path):
