@@ -446,14 +446,14 @@ class OwnLoader(Net):
 
 def with_body_in_eval_mode(frozen):
     model = Net(norm=True)
-    model.body.eval().requires_grad_(not frozen)
+    model.body[1].eval().requires_grad_(not frozen)
     return model
 
 
 @pytest.mark.parametrize(
     ("model", "local", "message"),
     [
-        (with_body_in_eval_mode(frozen=False), {}, r"has body in eval mode.*\.train\(\)"),
+        (with_body_in_eval_mode(frozen=False), {}, r"has body.1 in eval mode.*\.train\(\)"),
         (with_body_in_eval_mode(frozen=True), {}, None),
         (Pictures(), {}, "self.logger, which is None"),
         (OwnLoader(), {}, "train_dataloader goes unused"),
@@ -467,7 +467,7 @@ def with_body_in_eval_mode(frozen):
 def test_what_is_probably_not_meant_gets_one_warning(model, local, message):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        federation(model, local={"loop": "auto", **local}, send_frozen=False).fit(2)
+        federation(model, local={"loop": "auto", **local}).fit(2)
     told = [str(each.message) for each in caught if each.category is UserWarning]
     assert len(told) == bool(message), told
     assert not message or re.search(message, told[0])
