@@ -96,7 +96,7 @@ def load_arrays(path: Path, form: Form, cache: Path, test_split: str) -> Source:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             yield archive
     except SetupError:
         raise

@@ -16,6 +16,7 @@ _PUBLISHED = re.compile(
     r"dx|diagnosis|breed|species|(class|label|category)(id|name)|finding(s|labels?)?|tags"
 )
 _NO_LABEL = re.compile(r".*(id|name|url|date|fold)|(patient|subject|unnamed|index|age|sex|gender).*|")
+_FACT = re.compile(r"(is|has|was)[-_ ].+|sex|gender|(fe)?male|smoker|fold|flag.*", re.IGNORECASE)
 _PLURAL = re.compile(r".*(labels|tags|findings|classes|categories)")
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, **dict.fromkeys(("", "na", "n/a", "nan"))}
 _ONE_CLASS = "flight gives each image one class"
@@ -31,7 +32,7 @@ def read_labels(
     column = header.columns.get("label")
     if column is None and named is None:
         likely = [each for each in header.unused if _PUBLISHED.fullmatch(key_of(header.cells[each]))]
-        if not likely and len(flags := _flags(path, header, body)) > 1:
+        if not likely and len(flags := _flags(path, header, body, published)) > 1:
             return _one_hot(path, header, body, flags), list(flags)
         if published and len(likely) > 1:
             raise SetupError(
@@ -62,8 +63,11 @@ def _only_other(header: Header, body: Rows) -> int | None:
     return others[0] if alone else None
 
 
-def _flags(path: Path, header: Header, body: Rows) -> dict[int, list[float | None]]:
-    """The columns of 1, 0, -1 and blanks, if at least two of them have a 1. A stray word among them is refused."""
+def _flags(path: Path, header: Header, body: Rows, published: bool) -> dict[int, list[float | None]]:
+    """The columns of 1, 0, -1 and blanks, if at least two of them have a 1. A stray word among them is refused.
+
+    Facts such as is_male are left out, unless they complete a one-hot row or are all that a published table has.
+    """
     flags = {}
     for column in header.unused:
         values = list(map(_value, cells_of(body, column)))
@@ -71,6 +75,11 @@ def _flags(path: Path, header: Header, body: Rows) -> dict[int, list[float | Non
         numbers = {value for value in values if isinstance(value, float)}
         if header.cells[column] and numbers <= {-1, 0, 1} and kinds[float] > 3 * kinds[str]:
             flags[column] = values
+    if not all(row.count(1) == 1 for row in zip(*flags.values(), strict=True) if set(row) != {None}):
+        findings = {
+            column: values for column, values in flags.items() if not _FACT.fullmatch(header.cells[column])
+        }
+        flags = findings if len(findings) > 1 or not published else flags
     if sum(1 in values for values in flags.values()) < 2:
         return {}
     for column, values in flags.items():

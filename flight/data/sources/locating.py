@@ -171,7 +171,8 @@ def _same(one: Path, other: Path) -> bool:
     return False
 
 
-def _ambiguous(table: Path, name: str, base: Path, *files: str) -> SetupError:
+def _ambiguous(table: Path, name: str, base: Path, *found: str) -> SetupError:
+    files = sorted(found, key=lambda file: bool(splits_within(file) - {"train"}))
     if len({posixpath.dirname(file) for file in files}) == 1:
         offers = [f"data.extension={Path(file).suffix[1:]}" for file in files]
     else:

@@ -86,7 +86,8 @@ def read_manifest(
     if repeats:
         report.append(f"{len(repeats)} rows repeat earlier ones and count once: {listed(repeats)}")
     record = {"columns": used, "repeated_rows": repeats}
-    return Listing(located.base, entries, report, record, advice=search and partial(search.advice, path))
+    advice = None if search is None else partial(search.advice, path)
+    return Listing(located.base, entries, report, record, advice=advice)
 
 
 def _entries(

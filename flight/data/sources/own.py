@@ -46,7 +46,11 @@ def load_listing(listing: Listing, form: Form, cache: Path, test_split: str, ski
     classes = sorted({entry.label for entry in entries if entry.label is not None})
     sites = [entry.site for entry in entries]
     groups = [entry.group for entry in entries]
-    for kind, values in {"classes": classes, "sites": sites, "groups": groups}.items():
+    for kind, values in (
+        ("classes", [entry.label for entry in entries]),
+        ("sites", sites),
+        ("groups", groups),
+    ):
         names = sorted(set(filter(None, values)))
         spellings = Counter(map(_loosely, names))
         if alike := [name for name in names if spellings[_loosely(name)] > 1]:

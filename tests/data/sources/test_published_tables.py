@@ -88,6 +88,7 @@ SHAPES = {
     "ids with dots": ("id_code,diagnosis", "1.2.{n},{c}", "1.2.{n}.png"),
     "fewer test ids": ("id,label", "{n},{c}", "train/{n}.png", "test/{half}.png"),
     "one-hot with full paths": (",path,mel,nv", "{n},{n}.png,{a},{b}", "{n}.png"),
+    "one-hot beside a fact": ("image,is_male,mel,nv", "{n},{half},{a},{b}", "{n}.png"),
     "one-hot with exponents": ("image,mel,nv,other", "{n},{a}E+00,{b}E+00,NA", "{n}.png"),
     "one-hot with decimal commas": ("image;mel;nv", "{n};{a},0;{b},0", "{n}.png"),
 }
@@ -115,7 +116,7 @@ def test_a_split_column_chooses_among_folders_with_the_same_ids(tree, pixels):
 @pytest.mark.parametrize(
     ("row", "stored", "table"),
     [
-        ("{n}", ("train/{n}.png", "z_test/{n}.png"), "train.csv"),
+        ("{n}", ("train/{n}.png", "test/{n}.png"), "train.csv"),
         ("{n}", ("all images/{c}/{n}.jpg", "masks/{n}.png"), "t.csv"),
         ("{n}", ("{n}.jpg", "thumbs/{n}.jpg"), "t.csv"),
         ("{n}", ("a/{n}.jpg", "a/{n}.png"), "t.csv"),
@@ -134,7 +135,7 @@ def test_a_refusal_names_a_file_and_a_setting_that_reads_it(published, assert_re
 def test_a_missing_training_image_is_never_taken_from_the_test_folder(published):
     table, files = published("id,label", "{n},{c}", "train/{n}.png", "test/{n}.png")
     files[3].unlink()
-    assert offers(table)[1] == [("images", "test"), ("images", "train")]
+    assert offers(table)[1] == [("images", "train"), ("images", "test")]
     assert "row 5: 3: the file is missing" in offers(table, images="train")[0]
     assert (
         len(load_images("manifest", root=table, images="train", skip_unreadable=True, test_fraction=0).train)
@@ -161,6 +162,11 @@ def test_a_table_that_needs_no_search_is_read_as_it_stands(published):
     data = load_images("manifest", root=table, skip_unreadable=True)
     assert (len(data.train), data.classes) == (7, [])
     assert any("set data.label_column" in line for line in data.report)
+
+
+def test_facts_in_a_table_of_paths_are_not_labels(published):
+    table, _ = published("path,is_male,smoker", "{n}.png,{half},{a}", "{n}.png")
+    assert load_images("manifest", root=table).classes == []
 
 
 def test_an_unknown_header_is_shown(published, assert_reads):
