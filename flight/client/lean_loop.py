@@ -202,7 +202,7 @@ def has_transfer_hooks(model: LightningModule) -> bool:
 
 def wants_closure(optimizer: Any) -> bool:
     """Whether it could matter that a Trainer computes the gradients inside the optimiser's step."""
-    return _reads_closure(type(optimizer)) or bool(vars(optimizer).get("_optimizer_step_pre_hooks"))
+    return _reads_closure(optimizer.__class__) or bool(vars(optimizer).get("_optimizer_step_pre_hooks"))
 
 
 @lru_cache(maxsize=64)

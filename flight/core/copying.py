@@ -31,7 +31,7 @@ def copy_module(model: Module) -> Module:
         vars(new).update(deepcopy(vars(old), memo) if vars(old) else {})
     add_hooks(copy, [(name, kind, _rebound(hook, memo)) for name, kind, hook in gradient_hooks(model)])
     for layer in copy.modules():
-        attributes = vars(layer)
+        attributes: Any = vars(layer)
         for holder in (
             attributes,
             *(value for value in attributes.values() if isinstance(value, dict | list)),

@@ -108,7 +108,8 @@ class Loaded(Collated):
 
     def _own_sampler(self, seed: int) -> Any:
         """A copy that shares only the data, with new streams in any generator that it holds."""
-        shared, whole = {}, self.dataset
+        shared: dict[int, Any] = {}
+        whole: Any = self.dataset
         while whole is not None and id(whole) not in shared:
             shared[id(whole)], whole = whole, getattr(whole, "dataset", None)
         memo = dict(shared)

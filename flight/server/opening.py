@@ -84,7 +84,7 @@ class Opener:
     def _loaders_of(self, module: Any) -> dict[str, Any]:
         """Its random splits follow from the seed, so that they are the same after a restart and on every rank."""
         if id(module) not in self._loaders:
-            name, found = type(module).__name__, {}
+            name, found = type(module).__name__, dict[str, Any]()
             if has_own(module, "teardown"):
                 warnings.warn(f"{name}.teardown is never called. Call it yourself after `fit`.", stacklevel=5)
             try:
