@@ -1,0 +1,15 @@
+# Orchestra's views: large crops, mild jitter and blur.
+name: orchestra
+crop_min: 0.5  # least share of the area that a resized crop keeps; 1 turns it off
+crop_aspect: 1.3333333333333333  # a crop's width over height lies between this and its inverse
+flip: 0.5  # probability of a horizontal flip
+pad: 0  # black pixels added on each side before a crop of the old size
+pad_probability: 1.0
+rotation: 0.0  # most degrees either way
+jitter: 0.8  # probability of the next four together, in random order
+brightness: 0.4
+contrast: 0.4
+saturation: 0.2
+hue: 0.1
+greyscale: 0.2  # probability
+blur: 0.5  # probability

@@ -1,0 +1,6 @@
+# @package _global_
+# Where FedSC's published local training differs from that in self_supervised.yaml.
+local:
+  batch_size: 512
+  lr: 0.03
+  clip_norm: 3.0
