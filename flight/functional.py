@@ -2,12 +2,15 @@
 
 from flight.aggregators.atc import atc_mixing
 from flight.aggregators.fednova import fednova_steps
+from flight.aggregators.fedu2 import fedu2_loss, fedu2_step
 from flight.aggregators.ldawa import ldawa
 from flight.aggregators.robust.bulyan import bulyan
 from flight.compression.quantization import quantize
 from flight.compression.topk import top_k
 from flight.errors.types import type_exports
 from flight.evaluation.knn import knn_predict
+from flight.models.fedsc import fedsc_correlation, fedsc_loss
+from flight.models.fedx import fedx_loss
 from flight.models.losses import (
     barlow_twins_loss,
     byol_loss,
@@ -17,6 +20,8 @@ from flight.models.losses import (
     vicreg_loss,
 )
 from flight.models.norms import standardize_weight
+from flight.models.orchestra import orchestra_centroids, orchestra_loss, sinkhorn
+from flight.models.ssd import align_uniform_loss, ssd_distillation_loss, ssd_separation_loss
 from flight.privacy.accounting import dp_epsilon, dp_noise_multiplier
 from flight.privacy.client_dp import clip_update
 from flight.rules.client_id import client_id_loss
@@ -25,6 +30,7 @@ from flight.rules.moon import moon_loss
 from flight.samplers.clustered import clustered_by_similarity, clustered_by_size
 
 __all__ = [
+    "align_uniform_loss",
     "atc_mixing",
     "barlow_twins_loss",
     "bulyan",
@@ -37,13 +43,23 @@ __all__ = [
     "dp_noise_multiplier",
     "feddecorr_loss",
     "fednova_steps",
+    "fedsc_correlation",
+    "fedsc_loss",
+    "fedu2_loss",
+    "fedu2_step",
+    "fedx_loss",
     "knn_predict",
     "ldawa",
     "moon_loss",
     "nt_xent_loss",
+    "orchestra_centroids",
+    "orchestra_loss",
     "quantize",
     "simsiam_loss",
+    "sinkhorn",
     "spectral_loss",
+    "ssd_distillation_loss",
+    "ssd_separation_loss",
     "standardize_weight",
     "top_k",
     "vicreg_loss",

@@ -8,6 +8,7 @@ from flight.aggregators.feddyn import FedDyn
 from flight.aggregators.fednova import FedNova
 from flight.aggregators.fedopt import FedAdam, FedAvgM
 from flight.aggregators.fedprox import FedProx, FedProxClient
+from flight.aggregators.fedu2 import FedU2, FedU2Client
 from flight.aggregators.fedyogi import FedYogi
 from flight.aggregators.ldawa import LDAWA
 from flight.aggregators.local import Local
@@ -29,6 +30,8 @@ __all__ = [
     "FedNova",
     "FedProx",
     "FedProxClient",
+    "FedU2",
+    "FedU2Client",
     "FedYogi",
     "Krum",
     "Local",

@@ -19,6 +19,7 @@ from flight.runfolder.settings import flatten
 
 DEFAULT_CLIENTS = 5
 _PRECISIONS = {32: "32-true", 16: "16-mixed", "bf16": "bf16-mixed"}
+_PUBLISHED_VIEWS = {"FedSC": "fedsc", "Orchestra": "orchestra", "SimCLRRotation": "fedu2"}
 
 
 def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = None) -> dict[str, Any]:
@@ -98,6 +99,9 @@ def _augmentation(files: Mapping[str, Any], choices: Mapping[str, Any]) -> str:
         return "none"
     if files["data"].get("name", choices["data"]) in ("digits", "mnist"):
         return "gentle"
+    for kind, views in _PUBLISHED_VIEWS.items():
+        if builds(model, label, f"flight.models.{kind}"):
+            return views
     first_version = model.get("projector", "linear") == "linear"
     return "moco" if first_version and builds(model, label, "flight.models.MoCo") else "standard"
 

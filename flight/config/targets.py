@@ -7,7 +7,9 @@ from typing import Any
 from flight.errors import SetupError
 
 _MODELS = {
-    f"flight.models.{name}" for name in ("BYOL", "MoCo", "MultiTask", "SimCLR", "SimSiam", "Supervised")
+    f"flight.models.{name}"
+    for name in """BYOL BarlowTwins FedSC FedX MoCo MultiTask Orchestra SSD SimCLR SimCLRRotation SimSiam Spectral
+    Supervised VICReg""".split()
 }
 
 

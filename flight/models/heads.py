@@ -18,6 +18,11 @@ def mlp_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
+def plain_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    """An `mlp_head` without normalisation."""
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+
+
 def deep_head(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     """An `mlp_head` with a second hidden layer."""
     check_weights(f"model.hidden={hidden}", hidden * hidden)
