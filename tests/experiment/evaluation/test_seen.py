@@ -41,7 +41,7 @@ def tested(run, monkeypatch):
 
     def note(encoder, labelled, images, *_):
         found.append({image.numpy().tobytes() for image, _ in (images[row] for row in range(len(images)))})
-        return 50.0
+        return {"top1": 50.0}, None
 
     monkeypatch.setattr(scores, "score", note)
     return found
