@@ -1,6 +1,6 @@
 """Kills a real run with SIGKILL at random moments, and runs it as two torchrun nodes. All must end alike.
 
-python benchmarks/survival.py [--kills 50]
+python benchmarks/survival.py [--kills 50] [NAME...]
 
 Each attempt is a process forked from this one, so that the kills fall on flight's own work and not on the
 import of torch. Half of them fall within 30 ms of the start of a save. Linux or macOS only.
@@ -29,10 +29,19 @@ from flight.core.codec import encode
 from flight.runfolder.checkpoint import Checkpoints
 from flight.tracking import offline
 
+METHODS = {
+    "fedema": "update=fedema aggregator=feddyn sampler=clustered_similarity",
+    "private": "update=fedema local.keep_statistics=true conditions=dropout compression=topk privacy=gaussian "
+    "privacy.clip_norm=0.01",
+    "fedbuff": "model=supervised aggregator=fedbuff aggregator.buffer=2 conditions=stragglers compression=quantize",
+    "scaffold": "model=supervised aggregator=scaffold local.momentum=0.9 personal=ditto conditions=dropout",
+    "fednova": "model=supervised aggregator=fednova personal=fedper conditions=stragglers conditions.deadline=2 "
+    "conditions.late=partial local.stack=2",
+    "fedyogi": "model=supervised aggregator=fedyogi rules=[moon] personal=finetune sampler=poisson",
+    "fedadagrad": "model=supervised aggregator=fedadagrad personal=fedrep personal.head_epochs=1",
+    "fedbn": "model=supervised personal=fedbn privacy=gaussian privacy.clip_norm=0.01 compression=quantize",
+}
 SETTINGS = [
-    "update=fedema",
-    "aggregator=feddyn",
-    "sampler=clustered_similarity",
     "partition=dirichlet",
     "partition.alpha=1",
     "clients=8",
@@ -107,11 +116,8 @@ def two_nodes(words, folder):
     assert [node.wait() for node in nodes] == [0, 0]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
-    kills = parser.parse_args().kills
-    words = [*SETTINGS, f"rounds={kills + 25}"]
+def survives(method, kills):
+    words = [*SETTINGS, *METHODS[method].split(), f"rounds={kills + 25}"]
     with tempfile.TemporaryDirectory() as name:
         straight, killed, launched = (Path(name) / part for part in ("straight", "killed", "launched"))
         assert os.waitpid(attempt([*words, "wandb.mode=disabled", f"output={straight}"]), 0)[1] == 0
@@ -126,5 +132,16 @@ if __name__ == "__main__":
             "Two torchrun nodes give the same bits": outcome(launched) == outcome(straight),
         }
     for claim, holds in verdicts.items():
-        print(f"{claim}: {'yes' if holds else 'NO'}")
-    sys.exit(not all(verdicts.values()))
+        print(f"{method}: {claim}: {'yes' if holds else 'NO'}", flush=True)
+    return all(verdicts.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(METHODS)}; by default all")
+    args = parser.parse_args()
+    if unknown := set(args.names) - METHODS.keys():
+        parser.error(f"Unknown: {', '.join(unknown)}.")
+    failed = [name for name in args.names or METHODS if not survives(name, args.kills)]
+    sys.exit(bool(failed))

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from flight import Callback, SetupError
-from flight.aggregators import FedAdam, FedAvg, FedBuff, FedDyn, Median
+from flight.aggregators import ATC, FedAdam, FedAvg, FedBuff, FedDyn, Median
 from flight.compression import TopK
 from flight.conditions import Conditions
 from flight.faults import SignFlip
+from flight.models import MultiTask
 from flight.rules import Ditto, FedRep
 from tests.scripted import Cohorts, Watch, close, sending
-from tests.tiny import Net, Spy, assert_same, copied, federation
+from tests.tiny import Net, Spy, assert_same, copied, encoder_model, federation, images
 
 
 def run(*callbacks, rounds=3, **options):
@@ -134,3 +135,18 @@ def test_a_client_that_another_callback_excuses_is_lost_too():
 def test_refusals(make, message):
     with pytest.raises(SetupError, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore:Collapse")
+def test_atc_asks_nothing_of_a_lost_client_and_its_first_stage_has_its_own_length():
+    def fit(**options):
+        model = encoder_model(lambda backbone, **heads: MultiTask(backbone, 3, **heads))
+        aggregator = ATC(assign_rounds=1, assign_steps=7, top_k=2, probe_size=4)
+        return federation(model, (8, 8, 8, 8), images, aggregator=aggregator, **options).fit(3)
+
+    assert column(fit(callbacks=[Conditions()]), "clock/round") == [7, 2, 2]
+    lossy = fit(callbacks=[Conditions(step_seconds=[1, 1, 1, 9], deadline=7)])
+    assert column(lossy, "bytes/up") == column(fit(sampler=Cohorts([[0, 1, 2]] * 3)), "bytes/up")
+    sampler = Cohorts([[], [0, 1], []])
+    sampler.may_be_empty = True
+    assert column(fit(sampler=sampler), "updates/accepted") == [0, 2, 0]

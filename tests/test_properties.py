@@ -11,6 +11,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,14 @@ from torch.utils.data import Dataset, Subset
 from torchvision.transforms import v2
 
 from flight import ClientRule, Federation, LocalTraining, aggregators, faults, samplers
+from flight.compression import Quantize, TopK
+from flight.conditions import Conditions
 from flight.data import Augment, ImageSet
 from flight.evaluation import KNNMonitor
 from flight.functional import knn_predict
 from flight.models import BYOL, Backbone, MoCo, SimCLR, Supervised
-from flight.rules import FedEMA, FedU
+from flight.privacy import ClientDP
+from flight.rules import Ditto, FedBN, FedEMA, FedPer, FedRep, FedU, FineTune, Moon
 from tests.methods import Counting, Tiring
 from tests.server.test_same_bits import free_port
 from tests.tiny import (
@@ -92,29 +96,45 @@ MODULES = {
 }
 ENCODERS = ("byol", "moco", "simclr")
 ON_IMAGES = ("supervised", "torchvision", *ENCODERS)
-UNDECLARED = ("counting", "torchvision", "jitter", "tiring")  # safe for neither the graph loop nor a stack
+WITH_BATCHNORM = ("normalised", "counting", *ON_IMAGES)
+# These are safe for neither the graph loop nor a stack.
+UNDECLARED = ("counting", "torchvision", "jitter", "tiring", "moon", "fedrep", "ditto")
 DATA = {
     "whole": lambda data: data,
     "subset": lambda data: Subset(data, range(len(data) - 1, -1, -1)),
     "items": lambda data: OneByOne(data, 0.0),
     "noisy items": lambda data: OneByOne(data, 0.05),
 }
+MEANS = ("FedAvg", "FedAvgM", "FedAdam", "FedYogi", "FedAdagrad", "FedProx")
+NEED_SGD = ("Scaffold", "FedNova")
 AGGREGATORS = {
-    **{
-        name: getattr(aggregators, name)
-        for name in "FedAvg FedAvgM FedAdam FedDyn FedProx Local Median".split()
-    },
+    **{name: getattr(aggregators, name) for name in (*MEANS, *NEED_SGD, "FedDyn", "Local", "Median")},
+    "FedBuff": lambda: aggregators.FedBuff(buffer=2),
     "TrimmedMean": aggregators.TrimmedMean,
     "Krum": lambda: aggregators.Krum(f=0),
 }
 ROBUST = ("Median", "TrimmedMean", "Krum")
-SAMPLERS = ("Uniform", "Multinomial", "ClusteredBySize", "ClusteredBySimilarity")
+SAMPLERS = ("Uniform", "Poisson", "Multinomial", "ClusteredBySize", "ClusteredBySimilarity")
 RULES = {
     "prox": lambda: aggregators.FedProxClient(0.1),
     "jitter": Jitter,
     "tiring": Tiring,
     "ema": FedEMA,
     "u": FedU,
+    "moon": Moon,
+    "fedbn": FedBN,
+    "fedper": FedPer,
+    "fedrep": lambda: FedRep(head_epochs=1),
+    "ditto": Ditto,
+    "finetune": FineTune,
+}
+CALLBACKS = {
+    "dropout": lambda: Conditions(dropout=0.3, spread=1),
+    "deadline": lambda: Conditions(step_seconds=0.5, spread=1, deadline=9),
+    "partial": lambda: Conditions(step_seconds=0.5, spread=0.5, deadline=1.5, late="partial"),
+    "topk": lambda: TopK(0.3),
+    "quantize": lambda: Quantize(4),
+    "privacy": lambda: ClientDP(clip_norm=0.05, noise_multiplier=1),
 }
 
 
@@ -128,6 +148,7 @@ class Case:
     per_round: int
     rules: list[str]
     fault: str | None
+    callbacks: list[str]
     budget: dict
     loop: dict
     seed: int
@@ -147,6 +168,7 @@ class Case:
         scored, watchers = {"test_data": self.examples(20, 99)}, []
         if self.module in ENCODERS:
             scored, watchers = {}, [KNNMonitor(self.examples(30, 98), self.examples(20, 99), k=3)]
+        callbacks = [*(CALLBACKS[name]() for name in self.callbacks), *callbacks]
         return Federation(
             MODULES[self.module](),
             [DATA[self.data](self.examples(size, seed)) for seed, size in enumerate(self.sizes)],
@@ -165,23 +187,25 @@ class Case:
 
 
 @st.composite
-def cases(draw, modules=tuple(MODULES), servers=tuple(AGGREGATORS), rules=("prox", "jitter", "tiring")):
+def cases(draw, modules=tuple(MODULES), servers=tuple(AGGREGATORS), rules=tuple(RULES), compresses=True):
     """Only combinations that flight accepts, so that a refusal is a failure too."""
     random = draw(
         st.randoms(use_true_random=True)
     )  # spreads a few cases more widely than separate draws would
     pick, module, aggregator = random.choice, random.choice(modules), random.choice(servers)
     sizes = [random.randint(4, 13) for _ in range(pick([3, 4, 5]))]
-    chosen = [name for name in rules if random.random() < 0.2 and (name, aggregator) != ("prox", "FedProx")]
-    chosen += pick([[], ["ema"], ["u"]]) if module == "byol" and aggregator != "Local" else []
+    aggregator = "FedAvg" if module == "counting" and aggregator in NEED_SGD else aggregator
+    chosen = draw_rules(random, module, aggregator, rules)
+    callbacks = draw_callbacks(random, aggregator, chosen, compresses)
+    private = "privacy" in callbacks
     budget = {
         **pick([{"epochs": 1}, {"epochs": 2}, {"steps": 3}]),
         "batch_size": pick([3, 4, 8]),
         "drop_last": pick([False, True]),
         "accumulate": pick([1, 1, 2]),
         "clip_norm": pick([None, 0.5]),
-        "keep_optimizer": pick([False, True]),
-        "keep_statistics": pick([False, False, True]),
+        "keep_optimizer": pick([False, True]) and aggregator not in NEED_SGD,
+        "keep_statistics": pick([False, False, True]) or private,
         "schedule": "constant" if module == "counting" else pick(["constant", "cosine", "linear"]),
         "schedule_rounds": ROUNDS,
     }
@@ -190,12 +214,15 @@ def cases(draw, modules=tuple(MODULES), servers=tuple(AGGREGATORS), rules=("prox
         data=pick(list(DATA)),
         sizes=sizes,
         aggregator=aggregator,
-        sampler="Uniform"
-        if aggregator in ROBUST
+        sampler="Poisson"
+        if private
+        else "Uniform"
+        if aggregator in (*ROBUST, "FedBuff")
         else pick(SAMPLERS[:-1] if aggregator == "Local" else SAMPLERS),
         per_round=random.randint(3 if aggregator in ROBUST else 2, len(sizes)),
         rules=chosen,
-        fault=None if aggregator == "Local" else pick([None, None, "SignFlip", "IPM"]),
+        fault=None if aggregator == "Local" else pick([None, None, "SignFlip", None if private else "IPM"]),
+        callbacks=callbacks,
         budget=budget,
         loop={},
         seed=random.randrange(100),
@@ -206,6 +233,28 @@ def cases(draw, modules=tuple(MODULES), servers=tuple(AGGREGATORS), rules=("prox
     if can_replay(case):
         loops += [{"loop": "graph", "lanes": pick([1, 2, 3])}, {"loop": "graph", "stack": 2}]
     return replace(case, loop=pick(loops))
+
+
+def draw_rules(random, module, aggregator, allowed):
+    anywhere = ["jitter", "tiring"] if aggregator == "FedProx" else ["prox", "jitter", "tiring"]
+    chosen = [name for name in anywhere if random.random() < 0.2]
+    if aggregator != "Local" and module == "byol":
+        chosen += random.choice([[], ["ema"], ["u"]])
+    if aggregator != "Local" and module not in (*ENCODERS, "counting"):
+        personal = ["fedper", "fedrep", "ditto", "finetune", *["fedbn"] * (module in WITH_BATCHNORM)]
+        chosen += random.choice([[], ["moon"], [random.choice(personal)], [random.choice(personal)]])
+    return [name for name in chosen if name in allowed]
+
+
+def draw_callbacks(random, aggregator, rules, compresses):
+    conditions = ["dropout"] if aggregator == "FedBuff" else ["dropout", "deadline"]
+    conditions += ["partial"] * (aggregator != "FedBuff" and not {"fedrep", "ditto"} & {*rules})
+    kinds = [conditions]
+    kinds += [["topk", "quantize"]] * (compresses and aggregator not in ("Local", "FedDyn", "Scaffold"))
+    kinds += [["privacy"]] * (aggregator in MEANS)
+    return random.sample(
+        chosen := [random.choice(kind) for kind in kinds if random.random() < 0.5], len(chosen)
+    )
 
 
 def can_replay(case):
@@ -235,8 +284,10 @@ def test_a_stopped_run_equals_a_straight_one(case, done, crashes):
         straight, stopped = Path(name, "straight"), Path(name, "stopped")
         case.fit(straight)
         if crashes:
+            crash = CrashAt(done + 1)
+            crash.on_round_end = partial(crash.on_update, None)  # for a round that no update reaches
             with pytest.raises(CrashError):
-                case.fit(stopped, callbacks=[CrashAt(done + 1)])
+                case.fit(stopped, callbacks=[crash])
         else:
             case.fit(stopped, done)
         case.fit(stopped)
@@ -283,7 +334,14 @@ def test_the_loops_give_the_same_bits(case, lanes):
 
 
 @drawing(8)
-@given(cases(("plain", "personal"), ("FedAvg", "FedAvgM", "FedDyn", "FedProx", "Local", "Median"), ("prox",)))
+@given(
+    cases(
+        ("plain", "personal"),
+        ("FedAvg", "FedAvgM", "FedDyn", "FedProx", "Local", "Median", "FedBuff", *NEED_SGD),
+        ("prox", "fedper", "finetune"),
+        compresses=False,  # which would turn a difference in rounding into one of a whole entry
+    )
+)
 def test_a_stack_without_random_layers_agrees_up_to_rounding(case):
     case = replace(
         case, data=case.data.removeprefix("noisy "), sampler=case.sampler.replace("Similarity", "Size")
@@ -293,7 +351,7 @@ def test_a_stack_without_random_layers_agrees_up_to_rounding(case):
     )
     torch.testing.assert_close(stacked, lean, atol=1e-4, rtol=1e-4)
     assert [row.get("train/loss") for row in stacked_rows[1:]] == pytest.approx(
-        [row["train/loss"] for row in rows[1:]], 1e-4
+        [row.get("train/loss") for row in rows[1:]], 1e-4
     )
 
 
@@ -322,7 +380,7 @@ def test_each_model_handed_out_scores_what_was_logged(case):
         for result in (trained, case.fit(name)):  # the second only reads the finished folder
             row, clients = result._run.rows[-1], range(len(case.sizes))
             models = {f"client/{client}/": result.client_model(client) for client in clients}
-            for prefix, model in ({"": result.model} if result.model else models).items():
+            for prefix, model in (models if result._run.plan.personal else {"": result.model}).items():
                 for key, value in scores(case, model).items():
                     assert value == pytest.approx(row[prefix + key], rel=1e-5), prefix + key
                 path = f"clients/{prefix.split('/')[1]}.safetensors" if prefix else "model.safetensors"

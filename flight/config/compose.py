@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from flight.config import lists, recipes
-from flight.config.catalogue import GROUPS, LISTS, PRESETS, Catalogue
+from flight.config.catalogue import GROUPS, LISTS, OPTIONAL, PRESETS, Catalogue
 from flight.config.overrides import LITERAL
 from flight.config.schema import checked, typed_section
 from flight.config.targets import builds, is_text_model
@@ -166,8 +166,10 @@ def _unknown(key: str, keys: list[str], settings: Mapping[str, Any]) -> str:
     if section in LISTS and key.split(".")[1] not in lists.parts_of(settings, section):
         part = key.split(".")[1]
         return f"{key} is unknown, since {part} is not among the {section}. Add it, as in {section}=[{part}]."
+    if section in OPTIONAL and settings[section].get("name") is None:
+        return f"{key} needs a choice for {section}, which is off. `flight train --show` lists the choices."
     if section in GROUPS + LISTS:
-        owner = f"{section}={settings[section].get('name') or 'none'}"
+        owner = f"{section}={settings[section].get('name')}"
         listed = f"{owner} takes: {', '.join(own)}." if own else f"{owner} takes no settings."
         close = nearest(key.partition(".")[2], own).replace("mean ", f"mean {section}.")
         return f"{key} is unknown.{close} {listed}"

@@ -58,6 +58,9 @@ class Round:
         self.bytes_down = self.bytes_up = self.messages_sent = 0
         self.uploads: dict[int, int] = {}  # each client's part of `bytes_up`
         self.mean_transform: Callable[[Tensor | None], Tensor | None] | None = None  # set by the round loop
+        self.carried: list[
+            str
+        ] = []  # attributes and globals that visits read, and that have changed in the run
         self._begun = False
         self.marks_sent: dict[int, Tensor] = {}  # of the weights of clients that did not get the global ones
         self._messages: defaultdict[int, dict[str, Any]] = defaultdict(dict)

@@ -16,7 +16,12 @@ from flight.privacy.refusals import keeps_privacy
 from flight.server.guard import UNDECLARED
 
 _REMEDY = "If it uses no client's data for another client or for the server, give it `keeps_privacy = True`."
-_HOOKS = ((Callback, "transform_updates"), (Callback, "transform_mean"), (ClientRule, "after_aggregate"))
+_HOOKS = (
+    (Callback, "transform_updates"),
+    (Callback, "transform_mean"),
+    (Callback, "supervise"),
+    (ClientRule, "after_aggregate"),
+)
 
 
 class Audit:
@@ -28,7 +33,9 @@ class Audit:
 
     def __init__(self, run: Run, mechanism: Callback) -> None:
         self._run, self._steered, self.doubt = run, (run.plan.aggregator, mechanism), ""
-        self._unknown = {id(callback) for callback in run.plan.callbacks if not keeps_privacy(callback)}
+        self._unknown = {
+            id(each): type(each).__name__ for each in run.plan.callbacks if not keeps_privacy(each)
+        }
         self._left: dict[str, Any] | None = None  # the state in which the last round ended
 
     def begin(self, warns: bool) -> None:
@@ -56,11 +63,14 @@ class Audit:
         if before is not None:
             self._compare(before, self._course(round), type(callback).__name__)
 
-    def end_round(self) -> None:
+    def end_round(self, round: Round) -> None:
         if carried := self._run.summary.get(UNDECLARED):
             self._raise_doubt(
                 f"{', '.join(carried)} carries values from visit to visit. Keep a client's values in `visit.state`."
             )
+        if round.carried and self._unknown:
+            who = " or ".join(self._unknown.values())
+            self._raise_doubt(f"{who} changed {', '.join(round.carried)}, which visits read. {_REMEDY}")
         if self._listeners:
             self._left = self._server()
 

@@ -134,7 +134,7 @@ class ClientDP(Callback):
             round.log("privacy/epsilon", epsilon)
 
     def on_round_end(self, round: Round) -> None:
-        self._audit.end_round()
+        self._audit.end_round(round)
         if self._report(round.run, round.number if round.evaluated else None) is None:
             round.row.pop("privacy/epsilon", None)
 

@@ -57,3 +57,12 @@ def test_it_runs_without_importing_torch(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "52.00 ± 2.83 (n=2)" in done.stdout
     assert not {"torch", "wandb"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_a_group_that_is_off_is_called_none(tmp_path, capsys):
+    write_seeds(tmp_path, "a", [50])
+    write_seeds(tmp_path, "b", [40], {"privacy.name": "gaussian"})
+    assert call(tmp_path, "--where", "privacy=none") == 0
+    assert "40.00" not in capsys.readouterr().out
+    assert call(tmp_path) == 0
+    assert "none" in capsys.readouterr().out

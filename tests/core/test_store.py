@@ -81,3 +81,16 @@ def test_the_bytes_are_a_file_that_safetensors_reads():
     kinds = (torch.bool, torch.float64, torch.bfloat16, torch.int32)
     tensors = [torch.arange(3).to(kind) for kind in kinds] + [torch.empty(0, 2), torch.eye(3)[:1, 0]]
     assert_same(safetensors.torch.load(encode(tensors)), {str(index): t for index, t in enumerate(tensors)})
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+def test_what_is_removed_stays_gone_even_while_it_is_being_written(tmp_path, cache_bytes):
+    store = ClientStore(tmp_path, cache_bytes)
+    store.put(0, "saved", torch.ones(2))
+    store.put(0, "passing", torch.ones(2))
+    store.remove(0, "passing")
+    flush = store.begin_flush()
+    store.remove(0, "saved")
+    store.end_flush(files := flush())
+    assert (list(files), store.get(0, "saved"), store.begin_flush()()) == (["0.saved"], None, {})
+    assert [path.name for path in tmp_path.iterdir()] == ["0.saved.0.safetensors"]

@@ -356,3 +356,22 @@ def test_the_setting_brings_its_sampler_and_drops_statistics_of_the_clients_imag
         build([*words, "backbone.standardize=true"]).federation.check(1)
     with pytest.raises(SetupError, match="sampler=poisson"):
         build([*words, "sampler=uniform"]).federation.check(1)
+
+
+def test_a_callback_that_sets_what_visits_read_gets_no_epsilon():
+    class Plateau(Callback):
+        factor = loss = 1.0
+
+        def on_update(self, update, round):
+            self.loss = update.metrics["train/loss"]
+
+        def on_round_start(self, round):
+            self.factor = self.loss
+
+        def schedule(self, done):
+            return self.factor
+
+    plateau = Plateau()
+    with pytest.warns(UserWarning, match=r"no epsilon.*Plateau\.factor"):
+        result = private(plateau, local={"schedule": plateau.schedule}, clients_per_round=3).fit(3)
+    assert result.metrics["privacy/epsilon"][2:].isna().all()
