@@ -198,6 +198,11 @@ STATEFUL = {
     "scaffold_stacked": SAMPLED + "aggregator=scaffold aggregator.size_weighted=true local.stack=2",
     "fedyogi": SAMPLED + "aggregator=fedyogi",
     "fedadagrad": SAMPLED + "aggregator=fedadagrad",
+    "fedbuff": SAMPLED + "aggregator=fedbuff aggregator.buffer=2 conditions=stragglers compression=quantize",
+    "deadline": SAMPLED
+    + "aggregator=fednova conditions=stragglers conditions.deadline=2 conditions.late=partial",
+    "private": SAMPLED + "privacy=gaussian privacy.noise_multiplier=1 compression=topk conditions=dropout "
+    "local.keep_statistics=true local.stack=2",
     "moon": SAMPLED + "rules=[moon]",
     "fedbn": HELD_OUT + "personal=fedbn",
     "fedper": HELD_OUT + "personal=fedper",

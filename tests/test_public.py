@@ -10,7 +10,7 @@ from flight.runfolder.settings import flatten
 
 RELEASED = Path(__file__).with_name("public.json")
 PACKAGES = """aggregators analysis data data.pictures errors evaluation evaluation.finetune evaluation.linear faults
-functional models rules samplers text tracking""".split()
+compression conditions functional models privacy rules samplers text tracking""".split()
 MADE_BY_FLIGHT = "Plan Run Round Visit Weights Result Partition Runs Table Interrupted Experiment".split()
 
 

@@ -11,17 +11,9 @@ from flight.analysis.experiments import Experiment, identity
 from flight.errors import SetupError, nearest
 from flight.runfolder.record import METHOD, SOURCE, is_number
 
-ORDER: tuple[str, ...] = (
-    "method",
-    "data",
-    "model",
-    "backbone",
-    "update",
-    "aggregator",
-    "sampler",
-    "byzantine",
-)
-ORDER += ("personal", "conditions", "compression", "privacy", "partition")
+OPTIONAL = ("personal", "conditions", "compression", "privacy")  # whose choice `none` is stored as null
+_PARTS = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine")
+ORDER = (*_PARTS, *OPTIONAL, "partition")
 # The defaults of these groups follow the data, the model and the backbone.
 RECIPE = ("augment.", "backbone.", "knn.", "local.", "model.")
 DRIVERS = ("data.name", "model.name", "backbone.name")
@@ -72,7 +64,8 @@ class Labels:
                     for other, item in shown.items()
                     if other != key and other.startswith(f"{group}.")
                 ]
-                name = UNSET if value is None else self.rename(str(value))
+                absent = "none" if group in OPTIONAL else UNSET
+                name = absent if value is None else self.rename(str(value))
                 parts[group] = name + (f" ({', '.join(own)})" if own else "")
             elif f"{group}.name" not in shown:
                 parts[key] = text(value)

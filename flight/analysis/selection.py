@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flight.analysis.labels import text
+from flight.analysis.labels import OPTIONAL, text
 from flight.errors import SetupError, nearest
 from flight.runfolder.record import Record, is_number
 from flight.runfolder.settings import flatten
@@ -22,6 +22,8 @@ def select(records: Sequence[Record], wanted: Mapping[str, Any]) -> list[Record]
             raise SetupError(f"No run has the setting {name}.{nearest(name, offers)}")
         values = [config.get(key) for config in configs]
         choices = list(choice) if isinstance(choice, list | tuple | set | range) else [choice]
+        if key.removesuffix(".name") in OPTIONAL:
+            choices = [None if one == "none" else one for one in choices]
         for one in choices:
             # A misspelt item would otherwise just drop a row from the table.
             if not any(_matches(value, one) for value in values):

@@ -37,8 +37,9 @@ class Guard(Callback):
         last = round.number == run.plan.rounds or run.stop_reason is not None
         if last or (round.number - self._start) % watch.every == 0:
             carried = watch.carried()
+            round.carried = list(map(str, carried))
             if carried and self._several:
-                raise refusal(list(map(str, carried)), WORKERS)
+                raise refusal(round.carried, WORKERS)
             new = [str(place) for place in carried if not watch.flow.is_restored(place)]
             if new := [name for name in new if name not in self._known]:
                 self._report(new)

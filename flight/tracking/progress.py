@@ -13,6 +13,7 @@ from rich.console import Console
 from flight.core import Callback, Round, Run, Update
 
 SHOWN = {
+    "privacy/epsilon": ".3g",
     "train/loss": ".4f",
     "knn/top1": ".2f",
     "val/top1": ".2f",
