@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -54,13 +54,15 @@ class Predictions:
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
         if len(parts) == 1:
             return parts[0]
-        columns = {name: [getattr(part, name) for part in parts] for name in _BY_EXAMPLE}
-        whole = {name: torch.cat(each) for name, each in columns.items() if all(x is not None for x in each)}
-        return cls(**{"chances": None, **whole}, classes=parts[0].classes)
+        whole: dict[str, Any] = {}
+        for name in _BY_EXAMPLE:
+            columns = [getattr(part, name) for part in parts]
+            whole[name] = None if any(column is None for column in columns) else torch.cat(columns)
+        return replace(parts[0], **whole)
 
     def __getitem__(self, rows: Tensor | slice) -> "Predictions":
         columns = {name: column[rows] for name in _BY_EXAMPLE if (column := getattr(self, name)) is not None}
-        return Predictions(**{"chances": None, **columns}, classes=self.classes)
+        return replace(self, **columns)
 
     def scored(self) -> tuple[dict[str, float], Counts | None]:
         """The scores in percent and the loss, with the confusion matrix.
@@ -98,7 +100,7 @@ class Predictions:
         if len(truth) <= _FEW:
             return _share_of_pairs(chances, truth)
         asked = torch.from_numpy(chances).nan_to_num_(), torch.from_numpy(truth)
-        return float(multiclass_auroc(*asked, len(present), validate_args=False))  # type: ignore[arg-type]
+        return float(multiclass_auroc(*asked, len(present), validate_args=False))
 
 
 def _share_of_pairs(chances: np.ndarray, truth: np.ndarray) -> float:

@@ -33,9 +33,13 @@ class Probe(ClientRule):
 
     def on_query(self, model: LightningModule, visit: Visit) -> Scored:
         index, site = visit.messages["query"]
-        index = visit.client if index is None else index
+        index = (visit.client or 0) if index is None else index
         sets = self.sets[index] if site is None else Sets([self.sets[index].sites[site]])
-        sites = [name for name in sets.sites if visit.client in (None, self.owners.get(name, visit.client))]
+        sites = [
+            name
+            for name in sets.sites
+            if visit.client is None or self.owners.get(name) in (None, visit.client)
+        ]
         return self.scorer(model, sets, visit, sites, self.own.get(index, ()))
 
 

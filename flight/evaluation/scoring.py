@@ -72,7 +72,7 @@ class Scorer:
         logged, directions = (
             by_step(model, parts, self.prefix, stage, visit, self.precision) if stage else ({}, {})
         )
-        found, scores, counts = None, {}, None
+        found, scores, counts = None, dict[str, float](), None
         if "top1" not in logged and _classifies(model) and (not stage or offers(model, Classifies)):
             found = _by_logits(model, parts, visit.device)
         elif self.by_knn(model):

@@ -51,7 +51,7 @@ class UnseenScores(ScoreMonitor):
             if (adapting or votes) and (adaptation is None or not len(adaptation)):
                 use = "as the kNN bank, or give knn_data" if votes else f"for {type(adapting[0]).__name__}"
                 raise SetupError(f"{who} has no adaptation set. Give it one {use}.")
-            if adapting and (count := int(np.isin(*places([tested], [adaptation])).sum())):
+            if adapting and (count := _in_common(tested, adaptation)):
                 warnings.warn(
                     f"{who} adapts on {count} of its {len(tested)} test examples, which flatters unseen/... "
                     "Keep the two sets apart.",
@@ -88,6 +88,11 @@ class UnseenScores(ScoreMonitor):
         self._log_mean(round, "unseen", means)
         self._log_spread(round, "unseen", means)
         self._confusions.add("unseen", [answer["counts"] for answers in asked for answer in answers])
+
+
+def _in_common(data: Any, other: Any) -> int:
+    own, others = places([data], [other])
+    return int(np.isin(own, others).sum())
 
 
 def _adapts(rule: ClientRule) -> bool:

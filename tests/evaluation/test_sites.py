@@ -242,6 +242,11 @@ def test_adapting_changes_no_clients_model_and_needs_data(rule):
         run(unseen_data=[(None, points(9, 6))])
 
 
+def test_adapting_on_the_test_examples_is_named():
+    with pytest.warns(UserWarning, match="oslo adapts on 9 of its 9 test examples"):
+        federation(rules=[FineTune()], unseen_data={"oslo": (data := points(9, 6), data)}).check(1)
+
+
 def test_without_a_global_model_every_clients_model_meets_the_unseen():
     result = federation(aggregator=Local(), unseen_data=[(None, tested := points(40, 31))]).fit(1)
     scores = [expected(result.client_model(client), tested) for client in range(3)]
