@@ -22,7 +22,13 @@ def feature_paths(model: nn.Module) -> tuple[str | None, str | None]:
     layers = dict(model.named_modules(remove_duplicate=False))
     declared = getattr(model, "feature_modules", None)
     if declared is None:
-        found = ((first, second if second in layers else None) for first, second in _USUAL if first in layers)
+        learners = [
+            (path, path.removesuffix("backbone") + "projector")
+            for path, layer in layers.items()
+            if path.endswith(".backbone") and any(each.requires_grad for each in layer.parameters())
+        ]  # such as a student's, beside its frozen teacher's
+        pairs = (*_USUAL, *(learners if len(learners) == 1 else ()))
+        found = ((first, second if second in layers else None) for first, second in pairs if first in layers)
         return next(found, (None, None))
     paths = [declared] if isinstance(declared, str) else list(declared)
     if len(paths) not in (1, 2) or not all(isinstance(path, str) and path in layers for path in paths):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from flight import SetupError
-from flight.core.features import FeatureRule
+from flight.core.features import FeatureRule, feature_paths
 from flight.models import BYOL, MoCo, SimCLR, SimSiam
 from tests.tiny import Net, encoder_model, federation, images
 
@@ -50,6 +50,16 @@ def test_a_users_module_offers_its_heads_input_or_the_layers_that_it_names(model
     rule = Look(reads_projections=len(shapes) == 2)
     federation(model(), [4], rules=[rule]).fit(1)
     assert rule.seen == [shapes]
+
+
+def test_a_students_backbone_is_told_from_its_frozen_teachers():
+    def network():
+        return nn.ModuleDict({"backbone": nn.Linear(2, 2), "projector": nn.Linear(2, 2)})
+
+    model = nn.ModuleDict({"teacher": network(), "student": network()})
+    assert feature_paths(model) == (None, None)
+    model.teacher.requires_grad_(False)
+    assert feature_paths(model) == ("student.backbone", "student.projector")
 
 
 def test_a_module_without_features_is_refused_at_start_up():

@@ -78,7 +78,9 @@ def test_an_exported_loader_computes_the_same_and_its_weights_need_the_same_norm
     export_backbone(backbone, path, {}, {})
     loader, x = tmp_path / "load_net.py", torch.rand(2, 3, 32, 32).double()
     assert "flight" not in loader.read_text()
-    torch.testing.assert_close(runpy.run_path(loader)["load"]().double()(x), deepcopy(backbone.net).double()(x))
+    torch.testing.assert_close(
+        runpy.run_path(loader)["load"]().double()(x), deepcopy(backbone.net).double()(x)
+    )
     assert_same(copied(Backbone(name, arch=arch, norm=norm, weights=path)), copied(backbone))
     with pytest.raises(SetupError, match=f"trained with backbone.norm={norm}"):
         Backbone(name, arch=arch, norm="group" if norm == "group_ws" else "group_ws", weights=path)
