@@ -8,7 +8,7 @@ from flight.errors import check_count, check_positive, check_range
 from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, MakeOptimizer, SelfSupervised
 from flight.models.embeddings import matrices
-from flight.models.fedsc.sharing import SharedCorrelations, fedsc_correlation
+from flight.models.fedsc.sharing import FedSCServer, fedsc_correlation
 from flight.models.heads import Encoder, head_sizes, plain_head, width_of
 from flight.models.losses import clip_rows
 
@@ -77,7 +77,7 @@ class FedSC(SelfSupervised):
         self.out, self.mu, self.share, self.passes, self.noise = out, mu, share, passes, noise
 
     def server_callbacks(self) -> list[Callback]:
-        return [SharedCorrelations(self.out)] if self.share else []
+        return [FedSCServer(self.out)] if self.share else []
 
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
         z1, z2 = self.encoder(x1), self.encoder(x2)

@@ -31,7 +31,7 @@ def fedsc_correlation(z1: Tensor, z2: Tensor, mu: float = 4.0) -> Tensor:
         return rows.T @ rows / len(rows)
 
 
-class SharedCorrelations(Callback):
+class FedSCServer(Callback):
     """Keeps each client's latest matrix, however stale, and sends a client the others' mean, weighted by size."""
 
     keeps_privacy = False

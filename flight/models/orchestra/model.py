@@ -12,7 +12,7 @@ from flight.errors.limits import check_weights
 from flight.models.base import Augmentation, MakeOptimizer, SelfSupervised, follow
 from flight.models.embeddings import matrices, unit
 from flight.models.heads import Encoder, head_sizes, width_of
-from flight.models.orchestra.sharing import SharedCentroids
+from flight.models.orchestra.sharing import OrchestraServer
 from flight.models.rotation import TURNS, rotation_loss
 
 
@@ -98,7 +98,7 @@ class Orchestra(SelfSupervised):
         self.clusters, self.local_clusters, self.cluster_steps = clusters, local_clusters, cluster_steps
 
     def server_callbacks(self) -> list[Callback]:
-        return [SharedCentroids()]
+        return [OrchestraServer()]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = super().training_step(batch, batch_idx)

@@ -17,7 +17,7 @@ from flight.models.orchestra.clustering import local_centroids, orchestra_centro
 CENTROIDS = "orchestra_centroids"  # the server's as a message, and a client's as its reply
 
 
-class SharedCentroids(Callback):
+class OrchestraServer(Callback):
     """Starts each round by clustering the centroids that the last one brought, on the CPU."""
 
     keeps_privacy = False

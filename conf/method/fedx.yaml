@@ -1,0 +1,5 @@
+# @package _global_
+# FedX on SimCLR.
+defaults:
+  - override /model: fedx
+  - override /update: replace
