@@ -1,5 +1,7 @@
 """timm's and torchvision's networks as backbones, against the libraries' own."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -116,3 +118,32 @@ def test_a_frozen_backbone_stays_in_evaluation_mode():
     backbone = Backbone("cnn", freeze=True).train()
     assert not any(layer.training for layer in backbone.modules())
     assert not any(parameter.requires_grad for parameter in backbone.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "now", "published"),
+    [
+        ("densenet121", r"(denselayer\d+\.(?:norm|conv))([12])", r"\1.\2"),
+        ("vit_b_32", r"mlp\.([03])", lambda found: f"mlp.linear_{1 + int(found[1]) // 3}"),
+    ],
+)
+def test_torchvisions_files_with_older_names_load(arch, now, published, tmp_path):
+    state = models.get_model(arch).state_dict()
+    torch.save({re.sub(now, published, name): value for name, value in state.items()}, tmp_path / "w.pth")
+    loaded = Backbone("torchvision", arch=arch, size=64, weights=tmp_path / "w.pth").net.state_dict()
+    assert all(
+        torch.equal(value, state[name]) for name, value in loaded.items() if "pos_embedding" not in name
+    )
+
+
+@pytest.mark.slow
+def test_an_inception_gets_the_inputs_that_torchvision_gives_it_with_its_weights(tmp_path):
+    theirs, images = models.googlenet(transform_input=True, init_weights=False), torch.rand(2, 3, 64, 64)
+    for layer in theirs.modules():  # under which the features depend on the image
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    ours = Backbone("torchvision", arch="googlenet", size=64, weights=saved(theirs, tmp_path / "w.pth"))
+    theirs.fc = torch.nn.Identity()
+    expected = theirs.eval()(normalize(images, *IMAGENET))
+    torch.testing.assert_close(ours.eval()(images), expected, atol=1e-3, rtol=1e-3)
