@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from flight.config.targets import is_text_model
+from flight.config import targets
 from flight.core import seeding
-from flight.core.contracts import HasBackbone, HasWidth, offers, traits
+from flight.core.contracts import HasBackbone, offers, traits
 from flight.core.lineage import lineages
 from flight.data.checks import listed
 from flight.data.overlap import content_keys, copied
@@ -24,7 +24,7 @@ def completed(settings: Settings, folder: Path) -> Settings:
     """The settings with what `init` adds to them."""
     given = {"init": settings.get("init")}
     given |= {f"backbone.{key}": settings["backbone"].get(key) for key in ("weights", "pretrained", "freeze")}
-    if is_text_model(settings["model"]) and (key := next(filter(given.get, given), None)):
+    if targets.is_text_model(settings["model"]) and (key := next(filter(given.get, given), None)):
         raise SetupError(
             f"{key} is for image backbones, and model={settings['model']['name']} has none. Leave it out."
         )
@@ -58,12 +58,8 @@ def check_start(settings: Settings, clients: Clients) -> None:
         )
     if settings["evaluate"]:
         _check_evaluation(settings, clients, backbone)
-    if hasattr(backbone, "architecture") and is_own(backbone) and offers(backbone, HasWidth):
-        label, form = f"backbone={section['name']}", backbone.architecture
-        if (width := measured_width(backbone, form["channels"], form["size"], label)) != backbone.width:
-            raise SetupError(
-                f"{label} gives {width} features, but its `width` is {backbone.width}. Correct that."
-            )
+    if hasattr(backbone, "architecture") and is_own(backbone):
+        _check_own(settings, clients, backbone)
     unseen = (clients.partition and clients.partition.unseen) or {}
     for lineage in set(lineages(model).values()):
         if sites := [
@@ -87,11 +83,22 @@ def _check_evaluation(settings: Settings, clients: Clients, backbone: Any) -> No
         raise SetupError(
             f"{refusal}: it needs labelled training and test images. data.labelled_root can name some."
         )
-    if is_own(backbone):
-        try:
-            stored_target(backbone.architecture["_target_"])
-        except SetupError as error:
-            raise SetupError(f"{refusal}: {error}") from error
+
+
+def _check_own(settings: Settings, clients: Clients, backbone: Any) -> None:
+    label, form = f"backbone={settings['backbone']['name']}", backbone.architecture
+    if not targets.is_own(settings["model"]):  # a user's model may use its backbone in any way
+        width = measured_width(backbone, form["channels"], form["size"], label)
+        if width != backbone.width:
+            raise SetupError(
+                f"{label} gives {width} features, but its `width` is {backbone.width}. Correct that."
+            )
+    try:
+        stored_target(form["_target_"])
+    except SetupError as error:
+        if settings["evaluate"]:
+            raise SetupError(f"evaluate could not follow the training: {error}") from error
+        clients.report.append(f"Warning: this run cannot be evaluated, exported or predicted with. {error}")
 
 
 def _model(clients: Clients) -> nn.Module:

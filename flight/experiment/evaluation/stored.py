@@ -15,6 +15,7 @@ from torch import nn
 from flight.config.catalogue import Catalogue
 from flight.core import seeding
 from flight.core.lineage import Lineage, remember
+from flight.core.outline import content_hash
 from flight.data.checks import listed
 from flight.data.decoding.forms import Form
 from flight.errors import SetupError
@@ -93,7 +94,9 @@ class StoredRun:
         backbone = encoder.backbone
         for name in encoder.trained:
             backbone.get_parameter(name).requires_grad_(True)
-        vars(backbone)["weights_hash"] = state_hash(backbone.state_dict())
+        vars(backbone)["weights_hash"] = content_hash(
+            state_hash(backbone.state_dict()), backbone.architecture
+        )
         remember(backbone, self.lineage(backbone.architecture))
         return backbone
 
