@@ -17,7 +17,7 @@ from flight.runfolder.settings import flatten
 from flight.samplers import Multinomial, Poisson
 from tests.methods import ENCODER
 from tests.newer.runs import METHODS, run_of
-from tests.tiny import DEVICES, assert_same, outcome
+from tests.tiny import DEVICES, CrashAt, CrashError, assert_same, outcome, stored
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -104,3 +104,18 @@ def test_it_has_its_published_recipe_unless_an_experiment_sets_the_budget(method
 def test_a_wide_backbone_gets_the_published_head(kind, hidden, out):
     projector = kind(Backbone("mlp", channels=1, size=8, widths=[512])).encoder.projector
     assert [each.shape for each in projector.parameters() if each.ndim == 2] == [(hidden, 512), (out, hidden)]
+
+
+@every_method
+def test_a_run_that_crashed_within_a_round_continues_to_the_same_bits(method, tmp_path):
+    run_of(method, clients_per_round=2, output=tmp_path / "straight").fit(3)
+    with pytest.raises(CrashError):
+        run_of(method, clients_per_round=2, output=tmp_path / "resumed", callbacks=[CrashAt(2)]).fit(3)
+    run_of(method, clients_per_round=2, output=tmp_path / "resumed").fit(3)
+    assert_same(stored(tmp_path / "resumed"), stored(tmp_path / "straight"))
+
+
+@pytest.mark.slow
+@every_method
+def test_two_workers_give_the_bits_of_one(method):
+    assert_same(*(outcome(run_of(method, workers=workers).fit(3)) for workers in (1, 2)))
