@@ -214,9 +214,11 @@ STATEFUL = {
     "ldawa": ENCODER
     + "method=ldawa update=fedu update.threshold=0 aggregator.warmup=1 aggregator.weighting=loss "
     "backbone.norm=group_ws",
+    "fedsc": ENCODER + "method=fedsc model.passes=2 model.noise=0.01",
+    "orchestra": ENCODER + "method=orchestra model.clusters=4 model.local_clusters=3 model.cluster_steps=5",
 }
 ENCODERS = """byol byol_no_ema byol_no_ema_no_sg byol_no_predictor byol_no_sg simclr simsiam simsiam_no_sg symmetric
-symmetric_no_sg barlow_twins vicreg spectral""".split()
+symmetric_no_sg barlow_twins vicreg spectral fedx ssd""".split()
 METHODS = {
     **STATEFUL,
     **{name: ENCODER + f"model={name}" for name in ENCODERS},
@@ -235,6 +237,7 @@ METHODS = {
         for name in ("mlp", "lenet", "convnet")
     },
     "resnet18": SAMPLED.replace("backbone.widths=[3,4]", "backbone=resnet18") + "clients_per_round=1",
+    "fedu2": ENCODER + "method=fedu2 aggregator.server_lr=0.1",
     "moco_v2": ENCODER + "model=moco_v2 model.queue=20 augment=moco",
     "shared_target": ENCODER + "update.aggregate_encoder=target update.encoder=both",
     "bf16": ENCODER + "precision=bf16-mixed local.accumulate=2 local.clip_norm=0.5 local.schedule=linear",
