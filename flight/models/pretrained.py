@@ -19,7 +19,8 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")  # under which training 
 
 def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A file's tensors, read without running any code, and their preprocessing if `flight export` wrote it."""
-    place, metadata = Path(path).expanduser(), {}
+    place = Path(path).expanduser()
+    metadata: dict[str, str] = {}
     if not place.is_file():
         raise SetupError(
             f"backbone.weights: {path} is not a file. Check the path; for a run's folder, use init=RUN."
