@@ -1,4 +1,4 @@
-# Any network of timm, without its classifier. It needs the extra: pip install 'flight[timm]'.
+# Any network of timm, without its classifier. It needs the extra: pip install '.[timm]'.
 name: timm
 arch: null  # required: timm's name for it, such as resnet18.a1_in1k or vit_small_patch16_224.dino
 pretrained: false  # start from timm's weights, which it downloads once

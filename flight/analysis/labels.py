@@ -156,6 +156,12 @@ def text(value: Any) -> str:
         if re.fullmatch("[0-9a-f]{16,}", value):
             return value[:12]
         return json.dumps(value) if re.fullmatch(rf"[-+.\de]*|true|false|{UNSET}", value) else value
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(item, str) and item.isidentifier() for item in value)
+    ):
+        return ", ".join(map(text, value))  # names, such as those of unseen sites
     return json.dumps(value, default=str, ensure_ascii=False)
 
 

@@ -46,7 +46,7 @@ class Timm(Published):
             import timm
         except ImportError as error:
             raise SetupError(
-                "backbone=timm needs the extra of that name: pip install 'flight[timm]'."
+                "backbone=timm needs the extra of that name. In flight's folder, run: pip install '.[timm]'."
             ) from error
         if not timm.is_model(arch):
             raise SetupError(
