@@ -36,7 +36,7 @@ class VICReg(SelfSupervised):
         invariance: float = 25.0,
         variance: float = 25.0,
         covariance: float = 1.0,
-        scale: float = 0.04,
+        scale: float = 0.12,
     ) -> None:
         check_range("model.invariance", invariance, 0)
         check_range("model.variance", variance, 0)
