@@ -18,6 +18,9 @@ model:  # each model takes the keys that it has
   momentum: 0.9
   temperature: 0.2
   queue: 1024
+  clusters: 32  # Orchestra's; five clients bring 80 points
+aggregator:
+  server_lr: 2.0  # FedU2's
 local:
   epochs: 2
   batch_size: 128
