@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -92,6 +92,12 @@ class Callback(Described):
     def supervise(self, callback: "Callback", round: Round) -> AbstractContextManager[None]:
         """A context around each callback's `on_round_start`, `on_update`, `on_evaluate` and `on_round_end`."""
         return nullcontext()
+
+    def supervise_transform(
+        self, callback: "Callback", transform: Callable[[Any], Any], round: Round, given: Any
+    ) -> Any:
+        """Stands around each callback's `transform_updates` and `transform_mean`, and returns `transform(given)`."""
+        return transform(given)
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -1,7 +1,7 @@
 """Finds the user's code through which clients' data could reach the weights past the clip and the noise."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Number
 from typing import Any
@@ -9,19 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flight.core import Callback, ClientRule, Round, Run
+from flight.core import Callback, ClientRule, Round, Run, Update
 from flight.core.codec import tensors_in
+from flight.core.outline import content_hash
 from flight.core.rule import overrides
 from flight.privacy.refusals import keeps_privacy
 from flight.server.guard import UNDECLARED
 
 _REMEDY = "If it uses no client's data for another client or for the server, give it `keeps_privacy = True`."
-_HOOKS = (
-    (Callback, "transform_updates"),
-    (Callback, "transform_mean"),
-    (Callback, "supervise"),
-    (ClientRule, "after_aggregate"),
-)
+_HOOKS = ((Callback, "supervise"), (Callback, "supervise_transform"), (ClientRule, "after_aggregate"))
 
 
 class Audit:
@@ -62,6 +58,45 @@ class Audit:
         yield
         if before is not None:
             self._compare(before, self._course(round), type(callback).__name__)
+
+    def transforming(
+        self, callback: Callback, transform: Callable[[Any], Any], round: Round, given: Any
+    ) -> Any:
+        """A transform of the updates or of their mean only watches if it hands on what it was given."""
+        if id(callback) not in self._unknown or self.doubt:
+            return transform(given)
+        if not isinstance(given, Tensor):
+            return self._streaming(callback, transform, round, given)
+        before = content_hash(given)
+        with self.watching(callback, round):
+            mean = transform(given)
+        self._compare_content("the mean delta", before, content_hash(mean), callback)
+        return mean
+
+    def _streaming(
+        self, callback: Callback, transform: Callable[[Any], Any], round: Round, given: Iterator[Update]
+    ) -> Iterator[Update]:
+        before, after = [], []
+
+        def noted() -> Iterator[Update]:
+            for update in given:
+                before.append(_content(update))
+                yield update
+
+        with self.watching(callback, round):
+            updates = iter(transform(noted()))
+        while True:
+            with self.watching(callback, round):
+                update = next(updates, None)
+            if update is None:
+                break
+            after.append(_content(update))
+            yield update
+        before += map(_content, given)  # those that it never asked for
+        self._compare_content("the updates", before, after, callback)
+
+    def _compare_content(self, what: str, before: Any, after: Any, callback: Callback) -> None:
+        self._compare({f"changed {what}": before}, {f"changed {what}": after}, type(callback).__name__)
 
     def end_round(self, round: Round) -> None:
         if carried := self._run.summary.get(UNDECLARED):
@@ -105,6 +140,11 @@ class Audit:
             self.doubt = doubt
             if self._warns:
                 warnings.warn(f"This run reports no epsilon, because it may not hold: {doubt}", stacklevel=2)
+
+
+def _content(update: Update) -> str:
+    """All of an update that can reach the weights, now or in the client's next visit."""
+    return content_hash(update.client, update.delta, update.state)
 
 
 def _mark(tensor: Tensor) -> int:

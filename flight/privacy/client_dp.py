@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -95,6 +95,11 @@ class ClientDP(Callback):
 
     def supervise(self, callback: Callback, round: Round) -> AbstractContextManager[None]:
         return self._audit.watching(callback, round)
+
+    def supervise_transform(
+        self, callback: Callback, transform: Callable[[Any], Any], round: Round, given: Any
+    ) -> Any:
+        return self._audit.transforming(callback, transform, round, given)
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         """It forms the sum itself, so that nothing can come between the clip and the noise."""

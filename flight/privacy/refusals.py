@@ -16,7 +16,12 @@ _FROM_CLIENTS = (
     "client/",
     "task/",
     "update",
-    "global/val/",
+    "global/",
+    "site/",
+    "features/",
+    "projection/",
+    "clock/",
+    "conditions/late",
     "sampling/",
     "privacy/clipped",
 )
@@ -56,7 +61,7 @@ def check_plan(plan: Plan) -> None:
         if keeps_privacy(part) is False:
             raise SetupError(
                 f"{name} lets one client's data shape other clients' updates, which voids the privacy guarantee. "
-                "Leave it out. Faults that act alone, such as sign_flip, are allowed."
+                "Leave out either it or privacy. If it is a fault, choose one that acts alone, such as sign_flip."
             )
     _check_model(plan)
 

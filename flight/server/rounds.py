@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import filterfalse
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,6 +97,15 @@ class RoundLoop:
                     supervised.enter_context(supervisor.supervise(callback, round))
                 getattr(callback, hook)(*before, round)
 
+    def _transform(self, callback: Callback, hook: str, round: Round, given: Any) -> Any:
+        def own(value: Any) -> Any:
+            return getattr(callback, hook)(value, round)
+
+        transform: Any = own
+        for supervisor in self._having("supervise_transform"):
+            transform = partial(supervisor.supervise_transform, callback, transform, round)
+        return transform(given)
+
     def _note_idle(self, round: Round, cause: str) -> None:
         self.run.idle_rounds.append(round.number)
         if round.present and not self._warned_of_idling:  # a round that nobody came to is no mistake
@@ -119,10 +129,10 @@ class RoundLoop:
         """The finite updates, as the callbacks leave them."""
         updates, transforms = round.visits(), self._having("transform_updates")
         for callback in filterfalse(_is_private, transforms):
-            updates = _counted(callback.transform_updates(updates, round), round)
+            updates = _counted(self._transform(callback, "transform_updates", round, updates), round)
         updates = self._finite(updates, round, transformed=bool(transforms))
         for callback in filter(_is_private, transforms):
-            updates = callback.transform_updates(updates, round)
+            updates = self._transform(callback, "transform_updates", round, updates)
         return updates
 
     def _finite(self, updates: Iterator[Update], round: Round, transformed: bool) -> Iterator[Update]:
@@ -166,7 +176,7 @@ class RoundLoop:
                 return None
             delta = torch.zeros_like(sent.flat) if delta is None else delta
             for callback in transforms:
-                delta = callback.transform_mean(delta, round)
+                delta = self._transform(callback, "transform_mean", round, delta)
                 if not isinstance(delta, Tensor) or delta.shape != sent.flat.shape:
                     raise SetupError(
                         f"{type(callback).__name__}.transform_mean must return a tensor like its delta."

@@ -1,6 +1,7 @@
 import math
 import sys
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -216,6 +217,7 @@ def test_other_aggregators_are_refused(name):
         (lambda: private(type("Mine", (faults.IPM,), {})()), "Mine lets one client"),
         (lambda: private(EarlyStopping(), validation_data=[points(4)] * 3), "Early stopping on val/top1"),
         (lambda: private(EarlyStopping("train/loss")), "Early stopping on train/loss"),
+        (lambda: private(EarlyStopping("site/a/val/top1")), "Early stopping on site/a/val/top1"),
         (lambda: private(model=Net(norm=True)), "GroupNorm.*keep_statistics.*fedbn"),
         (
             lambda: private(
@@ -279,8 +281,12 @@ def _step(run):
 
 
 STEERING = {
-    "transform_updates sees": {"transform_updates": lambda _, updates, round: updates},
-    "transform_mean sees": {"transform_mean": lambda _, delta, round: delta},
+    "changed the updates": {"transform_updates": lambda _, all, r: (replace(u, delta=-u.delta) for u in all)},
+    "changed the update": {"transform_updates": lambda _, all, r: (replace(u, state={"n": 1}) for u in all)},
+    "changed the upd": {"transform_updates": lambda _, updates, round: islice(updates, 2)},
+    "changed the mean delta": {"transform_mean": lambda _, delta, round: delta.neg_()},
+    "changed the gl": {"transform_updates": lambda _, all, round: (_step(round.run) or u for u in all)},
+    "supervise_transform sees": {"supervise_transform": lambda _, callback, call, round, given: call(given)},
     "sent a message": {"on_round_start": lambda _, round: round.send(0, "loss", 1.0)},
     "changed who trains": {"on_round_start": lambda _, round: round.excuse(max(round.cohort))},
     "changed who": {"on_round_start": lambda _, round: round.cohort.popitem()},
@@ -312,6 +318,44 @@ def test_a_callback_that_steers_the_run_gets_no_epsilon_unless_it_promises_to_ke
     if deed != "changed the g":  # whose row was written before it acted
         assert "privacy/epsilon" not in rows_of(tmp_path / "silent")[-1]
     assert fit("promising", keeps_privacy=True)["epsilon"] > 0
+
+
+class Norms(Callback):
+    """Looks at the updates before they are clipped, and at their noisy mean."""
+
+    def transform_updates(self, updates, round):
+        updates = list(updates)
+        round.log("longest", max((update.delta.norm().item() for update in updates), default=0))
+        return iter(updates)
+
+    def transform_mean(self, delta, round):
+        round.log("step", delta.norm())
+        return delta.clone()
+
+
+class Anchored(ClientRule):
+    fastest_loop = "lean"
+
+    def on_receive(self, model, visit):
+        self.start = model.head.bias.clone()
+
+    def adjust_gradients(self, model, visit):
+        model.head.bias.grad.add_(model.head.bias - self.start)
+
+    def on_send(self, model, visit):
+        visit.state["visits"] = visit.state.get("visits", 0) + 1
+
+
+@pytest.mark.filterwarnings("error:.*no epsilon")
+def test_watching_in_any_hook_costs_neither_epsilon_nor_a_bit():
+    def fit(*watchers):
+        dp, options = ClientDP(0.01, 1.0), {"rules": [Anchored()], "aggregator": FedAvgM()}
+        return private(TopK(0.5), *watchers, dp=dp, **options).fit(3)
+
+    watched = fit(Norms(), Watch(), hooked(on_row=lambda *_: None, on_update=lambda *_: None))
+    assert last(watched, "privacy/epsilon") == dp_epsilon(1.0, 2 / 3, 3, 1e-5)
+    assert watched.metrics["longest"].max() > 0.01
+    assert_same(watched.model.state_dict(), fit().model.state_dict())
 
 
 def test_the_doubt_outlasts_the_callback(tmp_path):
