@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from lightning import LightningModule
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from flight.core import ClientRule, Round, Run, Visit
 from flight.core.batches import place
@@ -20,6 +21,7 @@ from flight.evaluation.scoring import Marks, Scored, Scorer
 from flight.evaluation.sets import Sets
 
 Unseen = tuple[str | None, Any, Any]  # a client's name if it has one, its adaptation set and its test set
+_SETTLED = 1e-3  # the share of their initial values up to which running statistics count as a client's own
 
 
 class UnseenScores(ScoreMonitor):
@@ -114,4 +116,21 @@ class _Adapting(Probe):
         visit.data = place(self.adaptation[visit.messages["query"][0]], visit.device)
         for rule in self.adapting:
             rule.adapt(model, visit)
-        return super().on_query(model, visit)
+        scored = super().on_query(model, visit)
+        if self.adapting and not scored["doubt"]:
+            scored["doubt"] = _unsettled(model, visit)
+        return scored
+
+
+def _unsettled(model: LightningModule, visit: Visit) -> str:
+    """Names a BatchNorm layer whose private statistics have had too few batches to forget how they began."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, _BatchNorm) and layer.momentum and f"{path}.running_var" not in visit.weights:
+            batches = int(layer.num_batches_tracked or 0)
+            if batches and (share := (1 - layer.momentum) ** batches) > _SETTLED:
+                return (
+                    f"after adapting on {batches} batches, the running statistics of {path} still hold {share:.1%} of "
+                    "their initial values, which can bring the score down to chance. Adapt on more batches, through "
+                    "more local.epochs or a smaller local.batch_size, or give BatchNorm a higher momentum."
+                )
+    return ""

@@ -139,6 +139,20 @@ def test_private_tensors_start_fresh_stay_with_the_client_and_cost_nothing(rule,
     assert not hasattr(model, "private_modules")
 
 
+@pytest.mark.filterwarnings("error:.*initial values")
+@pytest.mark.parametrize(("rule", "kept"), [(FedBN(), False), (FedPer(), True)])
+def test_an_unseen_client_that_is_scored_on_initial_statistics_is_pointed_out(rule, kept):
+    def score(steps):
+        options = {"rules": [rule], "unseen_data": [(points(8, 7), points(9, 8))]}
+        federation(Net(norm=True), local={"steps": steps, "keep_statistics": kept}, **options).fit(0)
+
+    with pytest.warns(
+        UserWarning, match=r"unseen/top1 of client 0: .* 2 batches, .* body\.1 still hold 81\.0%"
+    ):
+        score(2)
+    score(66)
+
+
 def test_a_rule_adds_to_the_modules_own_private_modules():
     (weights,) = global_weights(Counting(Namespace(lr=0.05)), 1, rules=[FedBN()])
     assert set(weights) == {"body.0.weight", "body.0.bias"}
