@@ -160,6 +160,7 @@ class Training:
     def before_step(self, optimizer: Optimizer) -> None:
         """However many optimisers step on one batch, and however often, that is one step of the budget."""
         if self._counted:
+            self._forget_skipped_step()
             self._note_optimizer(optimizer)
             if len(self.visit.optimizers) == 1 and not isinstance(optimizer, LBFGS):  # it has moved once more
                 self.visit.rates.append(float(optimizer.param_groups[0]["lr"]))
@@ -192,11 +193,15 @@ class Training:
         """Take what Lightning passes to `on_train_batch_end`, whose loss is divided by `accumulate`."""
         if not self.loss_rules and isinstance(outputs, dict) and outputs.get("loss") is not None:
             self.note_loss(outputs["loss"])
-        if self._scaler is not None and self._counted:
-            before, self._scale = self._scale, self._scaler.get_scale()
-            if self._scale < before:  # the gradients overflowed, so the step was skipped
-                self.visit.rates.pop()
+        if self._counted:
+            self._forget_skipped_step()
         self._counted = False
+
+    def _forget_skipped_step(self) -> None:
+        if self._scaler is not None:
+            before, self._scale = self._scale, self._scaler.get_scale()
+            if self._scale < before:  # the gradients overflowed
+                del self.visit.rates[-1:]
 
     def note_loss(self, loss: Tensor) -> None:
         recorder = self.visit.recorder

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import OneCycleLR
@@ -8,6 +9,7 @@ from torch.utils.data import TensorDataset
 from flight import Callback, Federation, LocalTraining, SetupError
 from flight.aggregators import FedNova, FedProxClient, Scaffold
 from flight.aggregators.scaffold import CONTROL
+from flight.client import trainer_loop
 from flight.faults import ALIE, IPM, Gaussian, SignFlip
 from flight.functional import fednova_steps
 from flight.samplers import Multinomial
@@ -120,6 +122,40 @@ def test_each_manual_step_on_one_batch_counts():
     data = [TensorDataset(slope.repeat(4, 1)) for slope in slopes]
     Federation(TwoSteps([0, 0]), data, aggregator=Scaffold(), **options).fit(1)
     close(watch.seen[0][1], slopes)
+
+
+@pytest.fixture
+def loss_scaler(monkeypatch):
+    """That of 16-mixed, on a CPU. It starts at 2^127, so a slope of 2^k overflows in its first k steps."""
+    usual = trainer_loop.trainer_options
+
+    def scaled(*arguments):
+        options = {**usual(*arguments), "precision": None}
+        options["plugins"].append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**127)))
+        return options
+
+    monkeypatch.setattr(trainer_loop, "trainer_options", scaled)
+
+
+def overflowing(kind, aggregator, *callbacks):
+    """Four steps for each client, of which the scaler skips none, two and all."""
+    slopes = torch.tensor([[1.0, -1.0], [4.0, 1.0], [64.0, 1.0]])
+    data = [TensorDataset(slope.repeat(4, 1)) for slope in slopes]
+    local = LocalTraining(
+        batch_size=4 if kind is Slope else 2, epochs=4 if kind is Slope else 1, loop="lightning"
+    )
+    options = {"local": local, "callbacks": callbacks, "accelerator": "cpu", "progress": False}
+    return slopes, Federation(kind([0, 0]).float(), data, aggregator=aggregator, **options).fit(1).model.w
+
+
+@pytest.mark.usefixtures("loss_scaler")
+@pytest.mark.parametrize("kind", [Slope, TwoSteps])
+def test_steps_that_the_loss_scaler_skips_do_not_count(kind):
+    slopes, _ = overflowing(kind, Scaffold(), watch := watch_controls())
+    torch.testing.assert_close(watch.seen[0][1], slopes * torch.tensor([[1], [1], [0]]))
+    slopes, weights = overflowing(kind, FedNova())
+    mean_steps = ((1 + 1.9 + 2.71 + 3.439) + (1 + 1.9) + 0) / 3
+    torch.testing.assert_close(weights.detach(), -0.01 * mean_steps * (slopes[0] + slopes[1]) / 3)
 
 
 def test_a_visit_at_rate_zero_leaves_the_controls():
