@@ -6,6 +6,7 @@ inputs lie.
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from flight.data.images import ImageSet
 from flight.data.pixels import BLOCK_BYTES, UNKNOWN, Pixels, key_of
 
 MOST_READ = 2048  # examples, of sets that do not lie in tensors and may be slow to read
+_JOINED = 256  # small pieces in one block
 _INDICES = ("indices", "idxs", "indexes", "dataidxs")
 _IN_MEMORY = tuple(f"torchvision.datasets.{name}" for name in ("cifar", "mnist", "stl10", "svhn", "usps"))
 
@@ -31,7 +33,7 @@ def content_keys(sets: Sequence[Any]) -> np.ndarray:
     opaque = sum(len(rows) for source, rows in pieces if not isinstance(source, Pixels | Tensor))
     step, passed, found = max(1, -(-opaque // MOST_READ)), 0, [np.empty(0, np.uint64)]
     with seeding.seeded(0):  # their transforms may be random
-        for source, rows in pieces:
+        for source, rows in _joined(pieces):
             if isinstance(source, Pixels):
                 found.append(source.keys(rows))
             elif isinstance(source, Tensor):
@@ -43,6 +45,24 @@ def content_keys(sets: Sequence[Any]) -> np.ndarray:
                     keys[position] = _key(_input(source, int(rows[position])))
                 passed += len(rows)
     return np.concatenate(found)
+
+
+def _joined(pieces: list[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
+    """With neighbouring small tensors of one form as one, since there may be a million of them."""
+
+    def form(piece: tuple[Any, np.ndarray]) -> Any:
+        source = piece[0]
+        small = isinstance(source, Tensor) and source.nbytes <= BLOCK_BYTES // _JOINED
+        return small and (source.shape[1:], source.dtype, source.device)
+
+    for small, run in groupby(pieces, form):
+        while block := list(islice(run, _JOINED)):
+            if not small:
+                yield from block
+                continue
+            sources, rows = zip(*block, strict=True)
+            starts = np.cumsum([0, *(source.shape[0] for source in sources[:-1])])
+            yield torch.cat(sources), np.concatenate(rows) + starts.repeat(list(map(len, rows)))
 
 
 def copied(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -91,7 +111,9 @@ def _pieces(data: Any, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
     """Where these rows lie, in their order: among pixels, in a tensor, or in a set that cannot be looked into."""
     if not len(rows):
         return
-    if isinstance(data, ImageSet) and len(data.rows) == len(data):
+    if isinstance(data, Tensor):
+        yield data, rows
+    elif isinstance(data, ImageSet) and len(data.rows) == len(data):
         yield data._pixels, data.rows.numpy()[rows] % len(data._pixels.tensor)
     elif isinstance(data, TensorDataset) and len(data.tensors[0]) == len(data):
         yield from _pieces(data.tensors[0], rows)

@@ -5,6 +5,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from flight import Federation, SetupError
 from flight.analysis import read_runs
 from flight.data import ImageSet
+from flight.data.overlap import content_keys
 from flight.evaluation import KNNMonitor
 from flight.models import Backbone, Supervised
 
@@ -78,6 +79,20 @@ def test_a_query_never_votes_for_itself(kind):
     bank = WHOLE.subset([*range(60), *TEN])  # which holds each query twice
     monitor = KNNMonitor(bank, SAME_TEN[kind], k=2)
     assert first_row(WHOLE.subset(range(4)), callbacks=[monitor])["knn/top1"] == 0
+
+
+def test_many_small_sets_have_the_keys_that_each_has_alone():
+    small = [Subset(TensorDataset(FLOATS[row % 50 :][:5]), [3, row % 3]) for row in range(300)]
+    others = [
+        TensorDataset(PIXELS[:3]),
+        TensorDataset(FLOATS[:2, 0]),
+        WHOLE,
+        TensorDataset(torch.rand(3, 9000)),
+    ]
+    sets = [*small, *others, COPIES["list"], *small[:2]]
+    keys = content_keys(sets).tolist()
+    assert keys == [key for data in sets for key in content_keys([data]).tolist()]
+    assert keys[:4] == content_keys([WHOLE.subset([3, 0, 4, 2])]).tolist()
 
 
 def test_slices_of_one_tensor_are_the_same_examples():
