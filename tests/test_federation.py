@@ -339,7 +339,7 @@ def wider_for_client_1(client):
         ({"model": Net}, "give a LightningModule"),
         ({"aggregator": FedAvg}, "instance of flight.Aggregator"),
         ({"callbacks": [FedAvg()]}, "pass it as aggregator="),
-        ({"make": lambda size, seed: DataLoader(points(size))}, "flight does the batching"),
+        ({"make": lambda size, seed: DataLoader(points(size), None)}, "batch_size=None"),
         ({"validation_data": [points(4)]}, "one for each client"),
         ({"precision": "16-mixed"}, "needs a GPU"),
         ({"local": {"epochs": 1, "steps": 1}}, "only one of them"),

@@ -7,23 +7,17 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from flight.client.callbacks import check_given
 from flight.client.clock import LENGTHS, Clock, epochs_in_visit
 from flight.client.schedulers import check_scheduler, configs_in, ticks, watches_metric
 from flight.client.stand_in import StandIn
 from flight.core import Plan, seeding
-from flight.core.flavours import has_own, lightning_of
+from flight.core.flavours import has_own
 from flight.core.usercode.reach import Reach
 from flight.errors import SetupError
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 _CHECKPOINT_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
-_UNFIT = {  # Lightning's callbacks that have no place in a visit
-    "Checkpoint": "Give Federation an `output`, which is checkpointed after every round.",
-    "ProgressBar": "flight shows the rounds' progress itself.",
-    "ModelSummary": "Print the module instead.",
-    "LearningRateMonitor": "Each round logs train/lr already.",
-    "DeviceStatsMonitor": "W&B records the devices' use.",
-}
 
 
 def check_habits(plan: Plan) -> None:
@@ -34,35 +28,10 @@ def check_habits(plan: Plan) -> None:
             "Leave local.clip_norm and local.accumulate unset."
         )
     for callback in local.callbacks or ():
-        _check_callback(callback, model)
+        check_given(callback, model, local)
     read = Reach([model, *(local.callbacks or ())]).names
     for text in (*_unused_hooks(model, read), *_in_eval_mode(model), *_about_time(plan, read)):
         warnings.warn(text, stacklevel=2)
-
-
-def _check_callback(callback: Any, model: Any) -> None:
-    name, lightning = type(callback).__name__, lightning_of(callback)
-    if lightning is not lightning_of(model):
-        raise SetupError(
-            f"{name} comes from {lightning.__name__} and {type(model).__name__} from {lightning_of(model).__name__}, "
-            "which no Trainer can mix. Import both from one package."
-        )
-    for kind, remedy in _UNFIT.items():
-        if isinstance(callback, getattr(lightning.callbacks, kind)):
-            raise SetupError(f"{name} cannot work in a visit. {remedy}")
-    if isinstance(callback, lightning.callbacks.EarlyStopping) and callback.monitor.startswith("val"):
-        raise SetupError(
-            f"{name} watches {callback.monitor}, but visits run no validation. To stop the whole run, pass "
-            "flight.evaluation.EarlyStopping in Federation(callbacks=...)."
-        )
-    scoring = [hook for hook in vars(lightning.Callback) if hook.startswith(("on_validation", "on_test"))]
-    own = [hook for hook in scoring if has_own(callback, hook)]
-    if own and not type(callback).__module__.startswith(lightning.__name__):
-        warnings.warn(
-            f"{name}.{own[0]} is never called, since local.callbacks serve training alone. "
-            "Callbacks from the module's configure_callbacks are also called when it is scored.",
-            stacklevel=2,
-        )
 
 
 def _unused_hooks(model: Any, read: set[str]) -> Iterator[str]:

@@ -99,6 +99,7 @@ class LeanLoop:
         while self.training.steps < self.training.total_steps:
             model.on_train_epoch_start()
             yield from self._epoch()
+            self.training.visit.recorder.hold_metrics()
             model.on_train_epoch_end()
             self.training.visit.recorder.end_epoch()
             trainer.current_epoch += 1

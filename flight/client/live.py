@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from flight.client.compiling import compile_model
 from flight.client.snapshot import Snapshot
+from flight.client.thawing import Thawing
 from flight.core import LocalTraining
 from flight.core.batches import TRANSFERS
 from flight.core.contracts import ReceivesWeights, offers
@@ -39,6 +40,7 @@ class LiveModel:
         self._registers = [r for m in model.modules() for r in (m._parameters, m._buffers, m._modules)]
         self._as_built = self._registered()
         self._modes = [(layer, layer.training) for layer in model.modules()]
+        self.thawing = Thawing(model)
         self._scratch = scratch_names(model)
         self._unsent: dict[Layout, list[str]] = {}
 

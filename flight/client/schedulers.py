@@ -1,5 +1,6 @@
 """A module's own learning-rate schedulers: which can work in visits, and how they catch up with the run."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,8 +14,8 @@ from flight.errors import SetupError
 
 Config = Mapping[str, Any]  # "scheduler", "interval" and "frequency", and perhaps "monitor"
 NO_VALIDATION = (
-    "Visits run no validation. Monitor a value that training_step logs, such as the training loss, or use "
-    "local.schedule."
+    "Visits run no validation. Monitor a value that training_step logs, such as the training loss. "
+    "For the learning rate there is also local.schedule."
 )
 
 
@@ -34,6 +35,10 @@ def configs_in(found: Any) -> Iterator[dict[str, Any]]:
 
 def watches_metric(config: Config) -> bool:
     return isinstance(config["scheduler"], ReduceLROnPlateau) or bool(config.get("reduce_on_plateau"))
+
+
+def names_validation(monitor: str) -> bool:
+    return bool(re.match(r"val(id|idation)?(?![a-z])", monitor))
 
 
 def ticks(config: Config, local: LocalTraining, data: Any, visits: int) -> int:
@@ -58,7 +63,8 @@ def check_scheduler(config: Config, model: Any, local: LocalTraining, data: Any,
             f"{type(model).__name__} has a learning-rate scheduler of its own, which local.schedule would fight. "
             "Use one of them: a module's scheduler restarts in each visit unless local.count=run is set."
         )
-    if watches_metric(config) and monitor.startswith("val") and has_own(model, "validation_step"):
+    needs_metric = watches_metric(config) and config.get("strict", True)  # or else Lightning warns
+    if needs_metric and names_validation(monitor) and has_own(model, "validation_step"):
         raise SetupError(f"{name} watches {monitor}. {NO_VALIDATION}")
     if watches_metric(config) and local.count == "run" and not local.keep_optimizer:
         raise SetupError(

@@ -50,9 +50,8 @@ class StandIn:
 
 def attach_source(data: Any, model: Any, trainer: Any) -> None:
     """Let a client's data module and the trainer find each other, as they would in a plain `fit`."""
-    if (source := source_of(data)) is not None:
-        lend_hooks(data, model)
-        trainer.datamodule = source
+    lend_hooks(data, model)
+    trainer.datamodule = source_of(data)
 
 
 def refuse_lean(model: LightningModule, need: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """A visit under a real Lightning Trainer."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -40,10 +41,10 @@ def train_with_trainer(training: Training, precision: Any) -> None:
             trainer.datamodule = None
         try:
             trainer.fit(model, training)
-        except lightning.utilities.exceptions.MisconfigurationException as error:
+        except (lightning.utilities.exceptions.MisconfigurationException, RuntimeError) as error:
             if "conditioned on metric" not in str(error):
                 raise
-            raise SetupError(f"{str(error).split(' Available')[0]} {NO_VALIDATION}") from error
+            raise SetupError(f"{re.split(' Available| Pass in', str(error))[0]} {NO_VALIDATION}") from error
         finally:
             # A finished Trainer lingers in reference cycles; empty it of everything large.
             trainer.strategy.optimizers = []

@@ -4,13 +4,17 @@ import warnings
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim import Optimizer
 
+from flight.client.callbacks import check_brought
 from flight.client.training import Training
 from flight.core.trainers import derived
 from flight.errors import SetupError
+
+_told: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @cache
@@ -66,7 +70,12 @@ class _Hooks:
             return
         self._metrics[name] = value
         if model._current_fx_name == "on_train_epoch_end":
-            self.on_train_epoch_end(model.trainer, model)
+            self._tell_metrics(model.trainer)
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        for callback in trainer.callbacks[1:]:  # those of `local.callbacks` have passed a stricter check
+            for text in check_brought(callback, module, self.training.local):
+                _warn_once(module, text)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if new := [
@@ -74,7 +83,8 @@ class _Hooks:
         ]:
             raise SetupError(
                 f"{type(module).__name__} makes {new[0]} in a hook such as setup, which runs again in every visit and "
-                "would discard what was learnt. Make each layer in __init__, or once only in configure_model."
+                "would discard what was learnt. Make each layer in __init__, or in configure_model, once only and "
+                "without self.trainer."
             )
         trainer.fit_loop.max_epochs = self.training.epochs or -1  # it has taken the clock's for its own
         schedulers = list(map(vars, trainer.lr_scheduler_configs))
@@ -90,6 +100,10 @@ class _Hooks:
             trainer.should_stop = True
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self.training.visit.recorder.hold_metrics()
+        self._tell_metrics(trainer)
+
+    def _tell_metrics(self, trainer: Any) -> None:
         trainer.callback_metrics.update({name: metric.compute() for name, metric in self._metrics.items()})
         self._metrics.clear()
 
@@ -98,12 +112,19 @@ class _Hooks:
         if reset := [
             name for name, (each, old) in received.items() if each._version != old and each.requires_grad
         ]:
-            warnings.warn(
+            _warn_once(
+                module,
                 f"{type(module).__name__} changes {reset[0]} before its first batch, and does so in every visit. "
                 "If that initialises it, nothing learnt is kept: move those lines to __init__.",
-                stacklevel=1,
             )
         self.training.visit.recorder.end_epoch()  # here, so that the module's own epoch end has had its turn
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.training.visit.recorder.end_epoch()
+
+
+def _warn_once(module: nn.Module, text: str) -> None:
+    """Python would repeat it, since each visit sets the warning filters anew."""
+    if text not in (told := _told.setdefault(module, set())):
+        told.add(text)
+        warnings.warn(text, stacklevel=2)

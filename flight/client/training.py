@@ -57,6 +57,11 @@ class Training:
     def __len__(self) -> int:
         return self._batches
 
+    @property
+    def dataset(self) -> Any:
+        """For a module that asks `trainer.train_dataloader` for it."""
+        return self.visit.data.dataset if isinstance(self.visit.data, Collated) else self.visit.data
+
     def order(self) -> np.ndarray:
         """The next epoch's rows."""
         return self._shuffler.permutation(self._size)[: self._batches * self.local.batch_size]
@@ -126,6 +131,7 @@ class Training:
         for config in advanced:
             advance(config, self.model, ticks(config, self.local, self.visit.data, self._earlier))
         for optimizer, state in zip(self._optimizers, kept["optimizers"], strict=True) if kept else ():
+            self._check_groups(optimizer, state["param_groups"], "local.keep_optimizer")
             if any(getattr(config["scheduler"], "optimizer", None) is optimizer for config in advanced):
                 state = {**state, "param_groups": optimizer.state_dict()["param_groups"]}
             _restore(optimizer, state)
@@ -249,8 +255,16 @@ class Training:
         if self.local.schedule != "constant":
             factor = self.rate_factor()
             for optimizer, rates in zip(self._optimizers, self._base, strict=True):
+                self._check_groups(optimizer, rates, "local.schedule")
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * factor
+
+    def _check_groups(self, optimizer: Optimizer, groups: Sequence[Any], setting: str) -> None:
+        if len(optimizer.param_groups) != len(groups):
+            raise SetupError(
+                f"{type(self.model).__name__}'s optimiser gains parameter groups while it trains, which {setting} "
+                "cannot follow. Give it all of them in configure_optimizers: a frozen parameter takes no step."
+            )
 
 
 def _restore(optimizer: Optimizer, state: dict[str, Any]) -> None:

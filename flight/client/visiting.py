@@ -58,6 +58,8 @@ def send(live: LiveModel, training: Training, brief: Brief) -> Update:
     """The trained module's update."""
     visit = training.visit
     training.finish()
+    if visit.local.count:
+        live.thawing.note(visit.round)
     with torch.no_grad():
         for rule in brief.rules:
             rule.on_send(live.model, visit)

@@ -1,8 +1,10 @@
 """Batches from any map-style data set: sliced from tensors where it allows, collated otherwise."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -82,6 +84,18 @@ def _batches_differ(data: Any) -> bool:
         batch = data.get_batch(rows)
     with seeding.seeded(0):
         return content_hash([batch]) != content_hash([collate([data[row] for row in rows.tolist()])])
+
+
+def draws_at_random(data: Any) -> bool:
+    """Whether reading it takes numbers from a global generator."""
+
+    def next_draws(read: bool) -> tuple[float, ...]:
+        with seeding.seeded(0):
+            if read:
+                fetcher(data)(spaced(data, 2))
+            return random.random(), np.random.random(), float(torch.rand(()))
+
+    return len(data) > 0 and next_draws(read=True) != next_draws(read=False)
 
 
 def spaced(data: Any, most: int) -> Tensor:

@@ -5,7 +5,7 @@ Both are data sets themselves, so whatever reads rows can read them.
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
-from itertools import chain, count
+from itertools import chain, count, islice
 from numbers import Integral
 from types import MethodType
 from typing import Any
@@ -82,6 +82,8 @@ class Loaded(Collated):
         self.batches, self.batch_size = len(first), max(map(len, first), default=0)
         self._order = content_hash(first)
         super().__init__(loader.dataset, loader.collate_fn, self._examples(first))
+        if type(self._sampler) is not BatchSampler:  # a length that varies should show before training
+            list(islice(self.epochs(0), 4))
 
     def _examples(self, first: list[list[int]]) -> Sequence[int]:
         """Those that the sampler draws from. Clients may well have samplers over one common data set."""
@@ -141,10 +143,13 @@ def source_of(data: Any) -> Any:
 
 
 def lend_hooks(data: Any, model: Any) -> None:
-    """Until a module is next loaded, a data module's transfer hooks take the place of its own, as under a Trainer."""
-    if (source := source_of(data)) is not None:
-        hooks = (hook for hook in TRANSFERS if has_own(source, hook))
-        vars(model).update({hook: MethodType(_lent(source, hook), model) for hook in hooks})
+    """Give a module the transfer hooks of this set's data module, if it has one, and of no other."""
+    own, source = vars(model), source_of(data)
+    for hook in TRANSFERS:
+        if source is not None and has_own(source, hook):
+            own[hook] = MethodType(_lent(source, hook), model)
+        elif hasattr(own.get(hook), "lender"):
+            del own[hook]
 
 
 def _lent(source: Any, hook: str) -> Callable[..., Any]:
@@ -155,6 +160,7 @@ def _lent(source: Any, hook: str) -> Callable[..., Any]:
         finally:
             source.trainer = None
 
+    vars(call)["lender"] = source
     return call
 
 

@@ -21,6 +21,7 @@ class Recorder:
         self._values: dict[str, list[tuple[Tensor | float, int]]] = {}
         self._reducers: dict[str, str] = {}
         self._metrics: dict[str, Any] = {}
+        self._held: dict[str, Any] | None = None  # their values, while an epoch is ending
 
     def add(self, name: str, value: Tensor | float, weight: int = 1) -> None:
         if isinstance(value, Tensor):  # the copy guards against a tensor that is later changed in place
@@ -35,6 +36,8 @@ class Recorder:
         name = _prefixed(self.prefix, name)
         if isinstance(value, nn.Module):  # a torchmetrics Metric, computed when the epoch ends
             self._metrics[name] = value
+            if self._held is not None:
+                self._held[name] = value.compute()
             return
         if "reduce_fx" in options:
             reducer = getattr(options["reduce_fx"], "__name__", options["reduce_fx"])
@@ -49,9 +52,15 @@ class Recorder:
         for entry, value in zip(tape.entries, values, strict=True):
             self.add(entry.name, value, entry.weight)
 
+    def hold_metrics(self) -> None:
+        """Call it before the module's `on_train_epoch_end`, which may reset them."""
+        self._held = {name: metric.compute() for name, metric in self._metrics.items()}
+
     def end_epoch(self) -> None:
+        held, self._held = self._held or {}, None
         for name, metric in self._metrics.items():
-            self.add(name, metric.compute())
+            was_reset = name in held and not getattr(metric, "update_called", True)
+            self.add(name, held[name] if was_reset else metric.compute())
         for metric in self._metrics.values():
             metric.reset()
         self._metrics.clear()

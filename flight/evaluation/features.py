@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from flight.core.batches import TRANSFERS, in_order, inputs_and_labels, place, transferred
+from flight.core.batches import in_order, inputs_and_labels, place, transferred
 from flight.core.contracts import Encodes, Projects, offers
-from flight.core.flavours import is_a
 from flight.core.loaders import batch_size_of, lend_hooks
 from flight.errors import SetupError
 
@@ -31,16 +30,9 @@ def check_encodes(model: Any, layer: str = "backbone") -> None:
 @contextmanager
 def reading(data: Any, model: Any) -> Iterator[None]:
     """Give the module the transfer hooks of this set's data module, if it has one, and of no other."""
-
-    def take_back() -> None:
-        for hook in TRANSFERS:
-            if is_a(getattr(vars(model).get(hook), "__self__", None), "LightningDataModule"):
-                del vars(model)[hook]
-
-    take_back()
     lend_hooks(data, model)
     yield
-    take_back()
+    lend_hooks(None, model)
 
 
 def extract(

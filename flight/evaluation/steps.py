@@ -29,7 +29,7 @@ def by_step(
     with quiet(), _trainer(lightning, visit.device, precision) as trainer, LastOutput(model) as output:
         listener = derived(_Listener, lightning.Callback)(model, prefix, batches, output)
         trainer.callbacks, trainer.clock = [listener], vars(stand_in)
-        _attach(source_of(parts[0]), trainer, lightning)
+        _attach(parts[0], trainer, model)
         vars(model)["log"] = listener.hear
         (trainer.validate if stage == "validation" else trainer.test)(model, batches, verbose=False)
     vars(model)["_trainer"] = stand_in
@@ -54,6 +54,7 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         for part in self._parts:
+            _attach(part, self._model.trainer, self._model)
             with reading(part, self._model):
                 for batch, self.latest_size in scored_batches(part, self._length):  # noqa: B020
                     yield batch
@@ -149,6 +150,6 @@ def _trainer(lightning: Any, device: torch.device, precision: str) -> Iterator[A
     _idle[key] = trainer
 
 
-def _attach(source: Any, trainer: Any, lightning: Any) -> None:
-    if source is not None and lightning_of(source) is lightning:
-        source.trainer, trainer.datamodule = trainer, source
+def _attach(part: Any, trainer: Any, model: Any) -> None:
+    source = source_of(part)
+    trainer.datamodule = source if lightning_of(source) is lightning_of(model) else None

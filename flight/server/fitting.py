@@ -142,6 +142,11 @@ class Fitting:
                     stacklevel=4,
                 )
         frozen = archive.schedule_rounds(given.local, self.rounds) if archive else None
+        if frozen and given.local.count and given.local.schedule_rounds not in (None, frozen):
+            raise SetupError(
+                f"local.schedule_rounds={given.local.schedule_rounds}, but {given.output} began with {frozen}, over "
+                "which local.count=run counts. Keep that length, or name another `output`."
+            )
         run = self.prepare(frozen, given.output)
         if archive is not None:
             archive.restore(run)

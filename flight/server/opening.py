@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from flight.client.stand_in import StandIn
 from flight.core import seeding
+from flight.core.batches import inputs_and_labels, transferred
 from flight.core.contracts import Classifies, offers
+from flight.core.copying import copy_module
 from flight.core.flavours import has_own, is_a
-from flight.core.loaders import Collated, Loaded
+from flight.core.loaders import Collated, Loaded, lend_hooks, scored_batches
 from flight.errors import FlightError, SetupError
 
 _STEPS = {"val": "validation_step", "test": "test_step"}
@@ -68,18 +72,18 @@ class Opener:
         having = [part in self._loaders.get(id(data), ()) for data in clients] if self._loaders else []
         if not any(having):
             return None
+        if given:
+            return _unused(part, "other data were given for that")
+        pairs = enumerate(zip(clients, having, strict=True))
+        sets = [self.one(f"datasets[{index}]", data, part) if has else [] for index, (data, has) in pairs]
         with seeding.seeded(0):
             module = model if isinstance(model, nn.Module) else model(0)
-        if given or not (has_own(module, _STEPS[part]) or offers(module, Classifies)):
-            cause = (
-                "other data were given for that"
-                if given
-                else f"{type(module).__name__} has no {_STEPS[part]}"
-            )
-            warnings.warn(f"The data modules' {part}_dataloader goes unused, since {cause}.", stacklevel=4)
-            return None
-        pairs = enumerate(zip(clients, having, strict=True))
-        return [self.one(f"datasets[{index}]", data, part) if has else [] for index, (data, has) in pairs]
+            if not is_a(module, "LightningModule"):  # which is refused later
+                return None
+            steps = any(has_own(module, step) for step in _STEPS.values())
+            if steps or offers(module, Classifies) or _gives_logits(module, sets):
+                return sets
+        return _unused(part, f"{type(module).__name__} has no {_STEPS[part]}")
 
     def _loaders_of(self, module: Any) -> dict[str, Any]:
         """Its random splits follow from the seed, so that they are the same after a restart and on every rank."""
@@ -105,6 +109,32 @@ class Opener:
                 part: loader for part, loader in found.items() if loader not in (None, [])
             }
         return self._loaders[id(module)]
+
+
+def _unused(part: str, cause: str) -> Any:
+    warnings.warn(f"The data modules' {part}_dataloader goes unused, since {cause}.", stacklevel=5)
+
+
+@torch.no_grad()
+def _gives_logits(module: Any, sets: list[Any]) -> bool:
+    """Whether `forward` gives one number for each class. That of an autoencoder or an encoder means something else."""
+    width = None
+    try:
+        model = copy_module(module).cpu().eval()
+        StandIn(model, training=False)
+        for data in filter(len, sets):
+            lend_hooks(data, model)
+            for batch, _ in scored_batches(data, 1):
+                inputs, labels = inputs_and_labels(transferred(model, batch, seeding.CPU))
+                if labels is None or labels.ndim != 1 or labels.is_floating_point():
+                    return False
+                if width is None:
+                    _, width = model(inputs).shape
+                if (classes := int(labels.max()) + 1) >= width:
+                    return classes == width > 1
+    except Exception:  # it takes or gives something else
+        return False
+    return False
 
 
 def _attachable(module: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -93,8 +94,7 @@ class Modules:
         except Exception as error:
             raise SetupError(f"{name} cannot be copied for the clients: {error}") from error
         if has_own(model, "configure_model"):
-            with seeding.seeded(self._seed):
-                model.configure_model()
+            model = self._configured(model)
         model.zero_grad()
         if not model.training:  # the mode of a frozen part is kept, but not that of the whole
             model.train()
@@ -102,6 +102,15 @@ class Modules:
         for rule in self._rules:
             rule.prepare(model)
         self._add_layers(model)
+        return model
+
+    def _configured(self, model: Any) -> Any:
+        """With the layers that its `configure_model` makes. If it does anything else, that is left to each visit."""
+        built = copy_module(model)
+        with seeding.seeded(self._seed), suppress(Exception):  # such as for want of a Trainer
+            built.configure_model()
+            if named_tensors(built).keys() != named_tensors(model).keys():
+                return built
         return model
 
     def _add_layers(self, model: Any) -> None:

@@ -12,9 +12,11 @@ import torch
 from lightning import LightningModule
 
 from flight.core import Callback, ClientRule
+from flight.core.batches import draws_at_random
 from flight.core.callback import decides
 from flight.core.describe import content_hash, describe, outline
 from flight.core.hardware import numerics
+from flight.core.loaders import Collated
 from flight.errors import SetupError
 from flight.evaluation import EarlyStopping
 from flight.runfolder import sources
@@ -157,7 +159,15 @@ class Provenance:
         """What may change on the way, at the price of other rounding."""
         hardware = self.given.hardware
         kernels = {"compiled": self.given.local.compile, "deterministic": hardware.deterministic}
+        if self._seeds_batches:
+            kernels["local.loader_workers is set for data with random transforms"] = True
         return {"device": self.device.type, "threads": hardware.threads, **kernels, **numerics()}
+
+    @cached_property
+    def _seeds_batches(self) -> bool:
+        """Whether `loader_workers` moves any data set's draws out of the stream that it shares with dropout."""
+        plain = (data for data in self.given.data if not isinstance(data, Collated))
+        return self.given.local.loader_workers is not None and any(map(draws_at_random, plain))
 
     def agreed(self) -> dict[str, Any]:
         """What all ranks must have in common."""

@@ -1,6 +1,7 @@
 """A user's module gives what it gives under a plain Trainer, whichever package it comes from."""
 
 import logging
+import operator
 import re
 import warnings
 
@@ -357,6 +358,45 @@ def test_a_plateau_scheduler_sees_a_logged_metric_object():
     assert_same(federated_fit(Plateau("mean"), epochs=4), plain_fit(Plateau("mean"), 4))
 
 
+class Resetting(Net):
+    def __init__(self, late):
+        super().__init__()
+        self.mean, self.late = MeanMetric(), late
+
+    def training_step(self, batch, batch_idx):
+        self.mean(batch[0][:, 0])
+        if not self.late:
+            self.log("mean", self.mean)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        if self.late:
+            self.log("mean", self.mean)
+        self.mean.reset()
+
+
+@pytest.mark.parametrize("loop", ["lightning", "lean"])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_metric_that_the_module_resets_is_logged_as_it_was_before(loop, late):
+    metrics = federation(Resetting(late), [12], local={"loop": loop, "epochs": 2}).fit(1).metrics
+    assert metrics["train/mean"][1] == pytest.approx(points(12).tensors[0][:, 0].mean().item())
+
+
+CALLBACKS = lightning.pytorch.callbacks
+
+
+class Bringing(Net):
+    def __init__(self, callback):
+        super().__init__()
+        self.callback = callback
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch, 0))
+
+    def configure_callbacks(self):
+        return self.callback
+
+
 class FixedCycle(Net):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
@@ -376,6 +416,7 @@ class FixedCycle(Net):
             "ModelCheckpoint cannot work",
         ),
         (Net(), {"callbacks": [lightning.pytorch.callbacks.EarlyStopping("val_loss")]}, "run no validation"),
+        (Net(), {"callbacks": [CALLBACKS.StochasticWeightAveraging(0.1)], "count": "run"}, "begins anew"),
         (Older(), {"callbacks": [lightning.Callback()]}, "from one package"),
         (Net(), {"callbacks": [flight.Callback()]}, "go in Federation"),
         (Net(), {"callbacks": [lightning.Callback()], "loop": "lean"}, "needs a Trainer"),
@@ -386,9 +427,70 @@ def test_what_cannot_work_in_visits_is_refused_before_training(model, local, mes
         federation(model, local={"loop": "auto", **local}).check(3)
 
 
+@pytest.mark.filterwarnings("ignore:.*run no validation")
+@pytest.mark.parametrize(
+    ("model", "local", "message"),
+    [
+        (Bringing(CALLBACKS.EarlyStopping("val_loss")), {}, "run no validation"),
+        (Bringing([CALLBACKS.LearningRateMonitor()]), {}, "LearningRateMonitor cannot work"),
+        (Bringing(CALLBACKS.BackboneFinetuning()), {"count": "run"}, "begins anew in each visit"),
+    ],
+)
+def test_a_modules_own_callback_that_cannot_work_is_refused(model, local, message):
+    with pytest.raises(SetupError, match=message):
+        federation(model, local={"loop": "auto", **local}).fit(1)
+
+
 def test_a_monitor_that_training_does_not_log_is_explained():
     with pytest.raises(SetupError, match=r"loss/held_out.*run no validation"):
         federated_fit(Plateau("loss/held_out"))
+    with pytest.raises(SetupError, match=r"loss/held_out.*run no validation"):
+        federated_fit(Net(), callbacks=[CALLBACKS.EarlyStopping("loss/held_out")])
+
+
+def test_a_value_loss_is_no_validation_loss():
+    class Critic(Net):
+        def on_train_epoch_end(self):
+            self.log("value_loss", 1.0)
+
+    stopped = federated_fit(Critic(), epochs=5, callbacks=[CALLBACKS.EarlyStopping("value_loss", patience=1)])
+    assert_same(stopped, plain_fit(Critic(), 2))
+
+
+class Thawed(Net):
+    def __init__(self, when):
+        super().__init__()
+        self.body.requires_grad_(False)
+        self.when = when
+
+    def on_train_epoch_start(self):
+        if self.when(self.current_epoch, 1):
+            self.body.requires_grad_(True)
+
+
+def test_a_layer_that_is_thawed_in_one_epoch_only_is_named(recwarn):
+    assert_same(federated_fit(Thawed(operator.ge), 4, count="run"), plain_fit(Thawed(operator.ge), 4))
+    assert not [each for each in recwarn if "frozen again" in str(each.message)]
+    with pytest.warns(UserWarning, match="thawed body.0.weight in round 2, and it is frozen again"):
+        federated_fit(Thawed(operator.eq), 4, count="run")
+
+
+@pytest.mark.parametrize("local", [{"schedule": "linear"}, {"keep_optimizer": True}], ids=str)
+def test_parameter_groups_that_are_added_on_the_way_are_explained(local):
+    class Tuned(Net):
+        backbone = property(lambda self: self.body)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), lr=0.1)
+
+    with pytest.raises(SetupError, match="gains parameter groups"):
+        federated_fit(Tuned(), 2, epochs=2, callbacks=[CALLBACKS.BackboneFinetuning(1)], **local)
+
+
+def test_a_run_that_counts_over_its_rounds_keeps_their_number(tmp_path):
+    federation(local={"count": "run", "schedule_rounds": 3}, output=tmp_path).fit(1)
+    with pytest.raises(SetupError, match="began with 3"):
+        federation(local={"count": "run", "schedule_rounds": 9}, output=tmp_path).fit(2)
 
 
 class Counting(lightning.Callback):
@@ -423,14 +525,18 @@ def test_layers_may_be_built_in_configure_model_but_only_once():
         federated_fit(BuiltLate(again=True))
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_configure_model_that_makes_no_layer_runs_once_in_a_visit(asks):
+    class Halved(Net):
+        def configure_model(self):
+            self.lr /= 1 + (self.trainer.world_size if asks else 1)
+
+    assert_same(federated_fit(Halved()), plain_fit(Halved(), 1))
+
+
 class Initialising(Net):
     def on_fit_start(self):
         nn.init.zeros_(self.head.bias)
-
-
-def test_weights_that_are_initialised_in_every_visit_are_named():
-    with pytest.warns(UserWarning, match="changes head.bias before its first batch"):
-        federated_fit(Initialising())
 
 
 class Pictures(Net):
@@ -456,6 +562,8 @@ def with_body_in_eval_mode(frozen):
         (with_body_in_eval_mode(frozen=False), {}, r"has body.1 in eval mode.*\.train\(\)"),
         (with_body_in_eval_mode(frozen=True), {}, None),
         (Pictures(), {}, "self.logger, which is None"),
+        (Bringing(CALLBACKS.ModelCheckpoint(save_top_k=0)), {}, "Bringing's ModelCheckpoint cannot work"),
+        (Initialising(), {}, "changes head.bias before its first batch"),
         (OwnLoader(), {}, "train_dataloader goes unused"),
         (Timed(), {}, 'current_epoch, which is always 0.*count="run"'),
         (Timed(), {"epochs": 2}, None),

@@ -177,14 +177,72 @@ def test_a_data_module_brings_its_loaders_and_hooks_and_splits_alike_each_time(l
     assert_same(outcome(run([Site(0), Site(1)], Scored(), local={"loop": loop})), outcome(result))
 
 
+class Embeds(Net):
+    def forward(self, x):
+        return self.body(x)
+
+    def training_step(self, batch, batch_idx):
+        return self(batch[0]).square().mean()
+
+
 def test_loaders_that_go_unused_are_named():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Federation(Net(), [Site(0)], test_data=points(5))
+        Federation(Embeds(), [Site(0)], test_data=points(5))
     assert [str(each.message) for each in caught] == [
-        "The data modules' val_dataloader goes unused, since Net has no validation_step.",
+        "The data modules' val_dataloader goes unused, since Embeds has no validation_step.",
         "The data modules' test_dataloader goes unused, since other data were given for that.",
     ]
+
+
+class Validated(Net):
+    def validation_step(self, batch):
+        self.log("loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+
+@pytest.mark.parametrize("kind", [Net, Validated])
+def test_a_data_modules_loaders_are_scored_without_a_step_for_each(kind):
+    result = run([site := Site(0)], kind(), rounds=1)
+    for part, (x, y) in {"val": site.val[:], "test": points(9, 50).tensors}.items():
+        expected = F.cross_entropy(result.model(2 * x), y).item()
+        assert result.metrics[f"{part}/loss"][1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", [Net, Validated])
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_data_modules_hooks_touch_no_other_set(kind, order):
+    sets = {"a": Site(0), "b": points(9, 7)}
+    result = run([points(8)], kind(), rounds=0, test_data={name: sets[name] for name in order})
+    (x, y), (plain, labels) = points(9, 50).tensors, sets["b"].tensors
+    expected = F.cross_entropy(result.model(torch.cat([2 * x, plain])), torch.cat([y, labels]))
+    assert result.metrics["test/loss"][0] == pytest.approx(expected.item())
+
+
+def test_in_a_stack_a_data_modules_hooks_touch_no_other_client():
+    def trained(**local):
+        clients = [Site(0), DataLoader(points(16, 3), 4)]
+        return outcome(run(clients, Net(), local=local, test_data=points(5, 9)))["model"]
+
+    torch.testing.assert_close(trained(stack=2), trained())
+
+
+def test_a_module_finds_its_data_set_through_the_trainer():
+    class Asking(Net):
+        def on_train_epoch_start(self):
+            loader = self.trainer.train_dataloader
+            self.log_dict({"examples": float(len(loader.dataset)), "size": float(loader.batch_size)})
+
+    row = run([DataLoader(NUMBERED, 7)], Asking(), rounds=1).metrics.iloc[1]
+    assert (row["train/examples"], row["train/size"]) == (20, 7)
+
+
+@pytest.mark.parametrize(("data", "warns"), [(Noisy(), True), (points(12), False)])
+@pytest.mark.parametrize("workers", [(None, 0), (0, None)])
+def test_a_run_is_warned_if_setting_loader_workers_changes_its_draws(data, warns, workers, tmp_path, recwarn):
+    for rounds, count in enumerate(workers, start=1):
+        local = {"batch_size": 4, "loop": "lean", "loader_workers": count}
+        run([data], rounds=rounds, local=local, output=tmp_path)
+    assert any("not to the same bits" in str(each.message) for each in recwarn) == warns
 
 
 def test_another_loader_is_another_run(tmp_path):
@@ -202,6 +260,16 @@ class Stream(tud.IterableDataset):
 class OwnIteration(DataLoader):
     def __iter__(self):
         return super().__iter__()
+
+
+class Uneven:
+    def __iter__(self):
+        return iter(torch.arange(20).chunk(int(torch.randint(2, 11, ()))))
+
+
+def test_a_sampler_whose_length_varies_is_refused_at_once():
+    with pytest.raises(SetupError, match="equally many in each epoch"):
+        Federation(Net(), [DataLoader(NUMBERED, batch_sampler=Uneven())])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.data import TensorDataset
 
 from flight.client.training import Training
@@ -42,10 +42,10 @@ class Apart:
 
     def form(self, batch: Any) -> Hashable:
         """Only batches of one form can be stacked."""
-        leaves = tree_leaves(batch)
+        leaves, structure = tree_flatten(batch)
         if odd := [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, Tensor)]:
             raise SetupError(f"The batches hold a {odd[0]}, and local.stack takes only tensors.")
-        return tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
     def stacked(self, batches: Sequence[Any]) -> Any:
         return tree_map(lambda *tensors: torch.stack(tensors), *batches)
