@@ -136,7 +136,7 @@ class Federation:
             (opener.each if isinstance(test_data, Mapping) else opener.one)("test_data", test_data, "test"),
             own_test or opener.each("client_test_data", client_test_data, "test"),
             own_val or opener.each("validation_data", validation_data, "val"),
-            opener.pair("knn_data", knn_data),
+            opener.for_knn(knn_data),
             opener.pairs("unseen_data", unseen_data),
             client_names,
             class_names,

@@ -17,6 +17,7 @@ from flight.core.usercode.reach import Reach
 from flight.errors import SetupError
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+_OF_LOGGERS = "experiment log_metrics log_hyperparams log_graph log_dir log_image log_text log_table".split()
 _CHECKPOINT_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
 
 
@@ -36,7 +37,7 @@ def check_habits(plan: Plan) -> None:
 
 def _unused_hooks(model: Any, read: set[str]) -> Iterator[str]:
     name = type(model).__name__
-    if "logger" in read and read & {"experiment", "log_metrics", "log_image", "log_text", "log_table"}:
+    if "logger" in read and not read.isdisjoint(_OF_LOGGERS):
         yield (
             f"{name} uses self.logger, which is None in a visit. Guard those lines with `if self.logger`, and log "
             "numbers with self.log: Federation(loggers=...) gets them after each round."

@@ -1,7 +1,8 @@
 """Collects what a module passes to `self.log`, without waiting for the device until the end."""
 
+import warnings
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,31 @@ from flight.errors import SetupError
 _REDUCERS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
 
 
+class Spellings(dict[str, str]):
+    """For each key, the name under which a module logged it."""
+
+    def note(self, key: str, name: str) -> str:
+        if (first := self.setdefault(key, name)) != name:
+            _warn_of_merged(*sorted((first, name)))
+        return key
+
+
+@cache  # or each visit would repeat it
+def _warn_of_merged(first: str, second: str) -> None:
+    warnings.warn(
+        f"The module logs both {first!r} and {second!r}. flight puts its own prefix in place of theirs, so the two "
+        "end up in one number. Rename one of them.",
+        stacklevel=1,
+    )
+
+
 class Recorder:
     """Reduces logged values to one number per name: by default their mean, weighted by batch size."""
 
     def __init__(self, prefix: str = "train") -> None:
         self.prefix = prefix
         self.batch_size = 1
+        self.spellings = Spellings()
         self._values: dict[str, list[tuple[Tensor | float, int]]] = {}
         self._reducers: dict[str, str] = {}
         self._metrics: dict[str, Any] = {}
@@ -33,7 +53,7 @@ class Recorder:
 
     def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
         """Stands in for `LightningModule.log`. Nothing is synchronised: each client is on its own."""
-        name = _prefixed(self.prefix, name)
+        name = self.spellings.note(_prefixed(self.prefix, name), name)
         if isinstance(value, nn.Module):  # a torchmetrics Metric, computed when the epoch ends
             self._metrics[name] = value
             if self._held is not None:

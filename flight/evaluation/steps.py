@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from flight.core import Visit, signals
 from flight.core.flavours import lightning_of
 from flight.core.loaders import Loaded, batch_size_of, scored_batches, source_of
-from flight.core.recorder import Recorder
+from flight.core.recorder import Recorder, Spellings
 from flight.core.trainers import derived, quiet, trainer_options
 from flight.evaluation.features import reading
 from flight.evaluation.outputs import LastOutput
@@ -67,12 +67,13 @@ class _Listener:
         self._model, self._prefix, self._batches, self._output = model, prefix, batches, output
         self._recorders: dict[str, Recorder] = {}  # by hook, as a later one's value replaces an earlier one's
         self._metrics: dict[str, tuple[Recorder, Metric]] = {}
-        self._finite = True
+        self._finite, self._spellings = True, Spellings()
         self.directions: dict[str, int] = {}
 
     def hear(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         """Stands in for `self.log`, and passes numbers on to it for `trainer.callback_metrics`."""
         recorder = self._recorders.setdefault(self._model._current_fx_name, Recorder(self._prefix))
+        self._spellings.note(_bare(name), name)
         if isinstance(value, Metric):
             self._metrics[name] = recorder, value
             if value.higher_is_better is not None:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from flight.client.stand_in import StandIn
 from flight.core import seeding
-from flight.core.batches import inputs_and_labels, transferred
+from flight.core.batches import fetcher, inputs_and_labels, spaced, transferred
 from flight.core.contracts import Classifies, offers
 from flight.core.copying import copy_module
 from flight.core.flavours import has_own, is_a
@@ -61,6 +61,13 @@ class Opener:
             return pair
         lacks_test = is_a(pair[1], "LightningDataModule") and "test" not in self._loaders_of(pair[1])
         return self.one(name, pair[0], "train"), self.one(name, pair[1], "val" if lacks_test else "test")
+
+    def for_knn(self, given: Any) -> Any:
+        """(bank, queries). A `collate_fn` that draws views for training does not serve them."""
+        pair = self.pair("knn_data", given)
+        if not isinstance(pair, tuple):
+            return pair
+        return tuple(data.dataset if type(data) is Collated and _draws_views(data) else data for data in pair)
 
     def pairs(self, name: str, pairs: Any) -> Any:
         if isinstance(pairs, Mapping):
@@ -135,6 +142,18 @@ def _gives_logits(module: Any, sets: list[Any]) -> bool:
     except Exception:  # it takes or gives something else
         return False
     return False
+
+
+def _draws_views(data: Collated) -> bool:
+    """Whether the collate function makes several of what would otherwise be one batch of inputs."""
+    rows = spaced(data, 32)
+    try:
+        with seeding.seeded(0):
+            batch, (plain, _) = data.get_batch(rows), inputs_and_labels(fetcher(data.dataset)(rows))
+        views = batch[0] if isinstance(batch[0], list | tuple) else batch[:2]
+        return len(views) > 1 and all(each.ndim == plain.ndim and each.is_floating_point() for each in views)
+    except Exception:  # the items cannot be stacked without it, or are no tensors
+        return False
 
 
 def _attachable(module: Any) -> Any:

@@ -539,6 +539,22 @@ class Initialising(Net):
         nn.init.zeros_(self.head.bias)
 
 
+class Twice(Net):
+    def on_train_batch_end(self, *_):
+        self.log_dict({"gap": 1.0, "train_gap": 3.0})
+
+    def test_step(self, batch):
+        self.log_dict({"val_gap": 1.0, "test_gap": 3.0})
+
+
+def test_two_names_that_become_one_key_are_named(recwarn):
+    federation(Twice(), test_data=points(5, 9)).fit(2)
+    told = [str(each.message).split(".")[0] for each in recwarn if "one number" in str(each.message)]
+    assert told == [
+        f"The module logs both {pair}" for pair in ("'test_gap' and 'val_gap'", "'gap' and 'train_gap'")
+    ]
+
+
 class Pictures(Net):
     def on_train_end(self):
         if self.logger:

@@ -83,6 +83,20 @@ def test_ragged_data_train_and_score_as_their_collated_form_does(engine):
         run([RAGGED], local=local)
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_collate_function_that_draws_views_leaves_the_knn_data_alone(labelled):
+    def crops(items):
+        inputs, labels = tud.default_collate(items)
+        views = [inputs + torch.randn_like(inputs) for _ in range(3)]
+        return (views, labels) if labelled else views
+
+    def score(**local):
+        knn = (points(300, 1), points(30, 2))
+        return run([points(8)], rounds=0, local=local, knn_data=knn).metrics["knn/top1"][0]
+
+    assert score(collate_fn=crops) == score()
+
+
 class Noisy(tud.Dataset):
     def __len__(self):
         return 12
