@@ -57,7 +57,7 @@ class Recorder:
         if isinstance(value, nn.Module):  # a torchmetrics Metric, computed when the epoch ends
             self._metrics[name] = value
             if self._held is not None:
-                self._held[name] = value.compute()
+                self._held[name] = self._metrics[name].compute()
             return
         if "reduce_fx" in options:
             reducer = getattr(options["reduce_fx"], "__name__", options["reduce_fx"])

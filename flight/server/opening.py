@@ -82,7 +82,9 @@ class Opener:
         if given:
             return _unused(part, "other data were given for that")
         pairs = enumerate(zip(clients, having, strict=True))
-        sets = [self.one(f"datasets[{index}]", data, part) if has else [] for index, (data, has) in pairs]
+        sets: list[Any] = [
+            self.one(f"datasets[{index}]", data, part) if has else [] for index, (data, has) in pairs
+        ]
         with seeding.seeded(0):
             module = model if isinstance(model, nn.Module) else model(0)
             if not is_a(module, "LightningModule"):  # which is refused later
