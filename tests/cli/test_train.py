@@ -101,7 +101,7 @@ def test_help_and_misspelt_settings_import_no_torch(words):
 
 
 def test_a_sweep_goes_on_past_a_failed_cell_and_skips_finished_ones(tmp_path, capsys):
-    sweep = "-m model=simclr,byol update=fedema seed=0,1 output=sweep"
+    sweep = "-m model=supervised,byol update=fedema seed=0,1 output=sweep"
     assert flight("train", sweep, "--cell", "3") == 0
     (folder,) = (tmp_path / "sweep").iterdir()
     assert folder.name.startswith("byol-fedema-digits-iid-seed1-")
@@ -109,7 +109,7 @@ def test_a_sweep_goes_on_past_a_failed_cell_and_skips_finished_ones(tmp_path, ca
     assert flight("train", sweep) == 2
     out, err = capsys.readouterr()
     assert "2 of 4 cells are finished" in err
-    assert "Failed: cell 1 model=simclr seed=1" in err
+    assert "Failed: cell 1 model=supervised seed=1" in err
     assert (out.count("Already finished"), out.count("Finished")) == (1, 1)
     assert flight("train", sweep, "--cell", "4") == 2
     assert flight("train", "-m threads=1,2") == 2
