@@ -51,8 +51,8 @@ def test_the_cache_is_bounded_and_loses_nothing(tmp_path):
 @pytest.mark.parametrize("loop", ["lean", "lightning"])
 def test_tensors_files_and_processes_level_off(loop, tmp_path):
     class Census(Callback):
-        def on_round_end(self, round):
-            if round.number in (5, 15):
+        def on_row(self, row, run):  # when no checkpoint is being written in the background
+            if row["round"] in (5, 15):
                 gc.collect()
                 tensors = sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects())
                 counts.append((tensors, psutil.Process().num_fds(), len(psutil.Process().children())))

@@ -139,7 +139,7 @@ def test_the_accelerator_path_gives_the_same_views(monkeypatch):
     images = torch.rand(32, 3, 16, 16)
     torch.manual_seed(1)
     on_cpu = EVERYTHING(images)
-    monkeypatch.setattr(colour, "_can_look", lambda tensor: False)
+    monkeypatch.setattr(colour, "is_readable", lambda tensor: False)
     torch.manual_seed(1)
     close(EVERYTHING(images), on_cpu, 1e-6)
 
