@@ -1,6 +1,7 @@
 name: folder
 root: null  # the folder of images; required
 layout: auto  # flat, or the folder levels from the top: class, split/class, site/class, site, ...
+literal: null  # true takes each folder for what its level says, even one called images or masks
 limit: null  # keep this many training images, stratified and chosen by the seed
 test_limit: null  # keep this many test images, stratified and the same for every seed
 size: null  # side in pixels; null is the images' own if all are one square of up to 128, else 64

@@ -8,6 +8,7 @@ label_column: null  # likewise (label, class, ...); none reads no labels
 client_column: null  # likewise (client, site, ...); none reads no clients
 split_column: null  # likewise (split, subset, ...); none reads no splits
 group_column: null  # such as patient; the images of a group stay on one side of every split that flight draws
+literal: null  # true takes labels from the label column alone, each cell as one class
 limit: null  # keep this many training images, stratified and chosen by the seed
 test_limit: null  # keep this many test images, stratified and the same for every seed
 size: null  # side in pixels; null is the images' own if all are one square of up to 128, else 64

@@ -32,6 +32,14 @@ _ACCENTS = dict(
         strict=True,
     )
 )
+_SHOWN_WHOLE = re.compile("0|-?[1-9][0-9]{0,10}")  # longer ones are shown as 1.23E+11
+_WORD = re.compile(
+    r"_|[^\W\d]{4}"
+)  # shorter runs of letters may belong to a number or a time, as in 1e5 or 3pm
+_MONTH = re.compile(
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t(ember)?)?|oct(ober)?|(nov|dec)(ember)?",
+    re.IGNORECASE,
+)
 
 
 def latex(name: str) -> str:
@@ -68,3 +76,11 @@ def spreadsheet(name: str) -> str:
     """Put an apostrophe before what a spreadsheet would take for a formula, a number, a date or a flag."""
     is_text = name[:1].isalpha() and name.lower() not in ("true", "false")
     return name if is_text or not name else f"'{name}"
+
+
+def class_cell(name: str) -> str:
+    """The same for a class, which programs compare with true labels: what a spreadsheet shows unchanged stays bare."""
+    if _SHOWN_WHOLE.fullmatch(name) or (name[:1].isdigit() and _WORD.search(_MONTH.sub("", name))):
+        return name
+    is_date = _MONTH.match(name) and re.fullmatch(r"[\W\d]+", _MONTH.sub("", name, count=1))
+    return f"'{name}" if is_date else spreadsheet(name)

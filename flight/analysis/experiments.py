@@ -35,22 +35,34 @@ def identity(value: Any) -> str:
 
 def group(records: Iterable[Record]) -> list[Experiment]:
     alike: dict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        alike[identity(record.settings)].append(record)
+    settings = {}
+    for record, own in _with_settings(list(records)):
+        alike[key := identity(own)].append(record)
+        settings[key] = own
     experiments = []
-    for members in alike.values():
+    for key, members in alike.items():
         known = {run.source for run in members if run.source is not None}
         by_source: dict[str | None, list[Record]] = defaultdict(list)
         for run in members:
             # A run that died before it read its data is a gap in its experiment, not another experiment.
             unread = run.source is None and not run.finished and len(known) == 1
             by_source[min(known) if unread else run.source].append(run)
-        experiments += [_experiment(runs, source) for source, runs in by_source.items()]
+        experiments += [_experiment(settings[key], runs, source) for source, runs in by_source.items()]
     return experiments
 
 
-def _experiment(records: Sequence[Record], source: str | None) -> Experiment:
-    experiment = Experiment(records[0].settings | ({} if source is None else {SOURCE: source}))
+def _with_settings(records: Sequence[Record]) -> Iterator[tuple[Record, dict[str, Any]]]:
+    """Seeds that each start from their own seed of one experiment belong together, as do seeds that share a start."""
+    paired = [record.paired_settings for record in records]
+    seeds = defaultdict(set)
+    for record, settings in zip(records, paired, strict=True):
+        seeds[identity(settings)].add(record.seed)
+    for record, settings in zip(records, paired, strict=True):
+        yield record, settings if len(seeds[identity(settings)]) > 1 else record.settings
+
+
+def _experiment(settings: dict[str, Any], records: Sequence[Record], source: str | None) -> Experiment:
+    experiment = Experiment(settings | ({} if source is None else {SOURCE: source}))
     for seed in sorted({run.seed for run in records}):
         copies = [run for run in records if run.seed == seed]
         kept, *others = sorted(

@@ -8,6 +8,7 @@ from flight.metrics import SITE, VOTERS, headline
 from flight.runfolder.record import Record, Row
 
 HEADLINES = ("test/top1", "knn/top1")
+UNSEEN = "unseen/top1"
 
 
 def logged(runs: Iterable[Record]) -> set[str]:
@@ -35,7 +36,8 @@ def resolve(names: str | Sequence[str] | None, experiments: Sequence[Experiment]
         # A supervised run and a self-supervised one get a column each; their scores never share one.
         wanted = {_headline(experiment) for experiment in experiments}
         if keys := [key for key in HEADLINES if key in wanted]:
-            return keys
+            held_out = len(keys) == 1 and all(UNSEEN in logged(each.runs) for each in experiments)
+            return [*keys, UNSEEN] if held_out else keys
         if not known:
             raise SetupError("No run has logged a round yet.")
         raise SetupError(f"No run has {' or '.join(HEADLINES)}, so name a metric. {offer}")

@@ -12,7 +12,12 @@ from flight.cli.train import add_config_dir
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="RUN", help="the folder of a finished run")
-    add("images", type=Path, metavar="IMAGES", help="a folder, which is searched to any depth, or one image")
+    add(
+        "images",
+        type=Path,
+        metavar="IMAGES",
+        help="a folder, searched to any depth; an image; or an .npz file",
+    )
     add("--out", type=Path, default=Path("predictions.csv"), metavar="FILE", help="default: predictions.csv")
     add("--client", metavar="ID", help="an id or a site's name, where clients have models of their own")
     add("--batch-size", type=int, default=64, metavar="N", help="images at a time; default: 64")

@@ -62,6 +62,11 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
         }
         said |= {"name"} if "backbone" in overrides else set()
         settings["backbone"] = {key: value for key, value in settings["backbone"].items() if key in said}
+    elif "_target_" in (backbone := settings["backbone"]):  # whose class gets a null only if one was written
+        written = catalogue.part("backbone", choices["backbone"])
+        for key in ("weights", "freeze"):
+            if backbone[key] is None and key not in written and f"backbone.{key}" not in overrides:
+                del backbone[key]
     for group in LISTS:
         for name, defaults in lists.parts_of(known, group).items():
             settings[group][name] = typed_section(f"{group}.{name}", settings[group][name], defaults)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flight.config.catalogue import OPTIONAL
-from flight.runfolder.settings import digest
+from flight.runfolder.settings import INIT_RUN, WEIGHTS_HASH, digest
 
 _UNREMARKABLE = {"update": "replace", "aggregator": "fedavg", "sampler": "uniform", "byzantine": "none"}
 
@@ -21,7 +21,10 @@ def experiment_name(settings: Mapping[str, Any]) -> str:
 
 def group_name(settings: Mapping[str, Any]) -> str:
     """What an experiment's seeds share."""
-    return f"{experiment_name(settings)}-{digest(settings, without=('seed',))}"
+    if earlier := settings.get(INIT_RUN):
+        settings = {**settings, "init": earlier["experiment"]}
+    varying = ("seed", WEIGHTS_HASH) if earlier else ("seed",)
+    return f"{experiment_name(settings)}-{digest(settings, without=varying)}"
 
 
 def run_folder(settings: Mapping[str, Any], sweep: bool = False) -> Path:

@@ -110,6 +110,7 @@ _DECLARED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("path_column", "label_column", "client_column", "split_column"), str | None),
         **dict.fromkeys(("limit", "test_limit", "size", "channels", "assign_tokens"), int | None),
         "extension": str | None,
+        "literal": bool | None,
         **dict.fromkeys(("pixel_min", "pixel_max"), float | None),
         **dict.fromkeys(("sources", "tasks"), dict[str, Any] | None),
     },

@@ -4,6 +4,7 @@ import io
 import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -176,7 +177,7 @@ def _files(
     files: Files = {weights: content, described: json.dumps(plain(description), indent=1) + "\n"}
 
     if source is None:
-        files[program := weights.with_suffix(".pt2")] = _program(network, form)
+        files[program := weights.with_suffix(".pt2")] = traced(network, form)
         lines = ["import torch", *PROGRAM.format(path=_beside(program)).splitlines()]
     else:
         read = f"load_file({_beside(weights)}{'' if safe else ', weights_only=True'})"
@@ -213,11 +214,14 @@ def _beside(path: Path) -> str:
     return f"Path(__file__).with_name({json.dumps(path.name, ensure_ascii=False)})"
 
 
-def _program(network: nn.Module, form: Mapping[str, Any]) -> bytes:
+def traced(network: nn.Module, form: Mapping[str, Any]) -> bytes:
     """The user's network as torch runs it without their code, for batches of any length."""
     example = torch.zeros(2, form["channels"], form["size"], form["size"])
     try:
-        program = torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+        with redirect_stderr(io.StringIO()):  # where a failure prints the graph so far
+            program = torch.export.export(
+                network, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+            )
         torch.export.save(program, buffer := io.BytesIO())
     except Exception as error:  # tracing runs the user's code
         reason = str(error).strip().partition("\n")[0]

@@ -5,6 +5,7 @@ from flight.config.targets import builds
 from flight.core import seeding
 from flight.core.contracts import traits
 from flight.data import ImageData, Partition, partition
+from flight.data.checks import listed
 from flight.data.partitions.unseen import seen_indices, without_unseen
 from flight.errors import SetupError
 from flight.experiment import parts
@@ -41,6 +42,13 @@ def build_clients(settings: Settings) -> Clients:
         )
     report, wanted = [*data.report, *dealt.notes], settings["knn"]["enabled"]
     report += parts.recipe_notes(settings, model)
+    if isinstance(dealt.test, dict) and (
+        untested := sorted({*map(str, data.sites or ())} - dealt.test.keys() - {*(dealt.withheld or ())})
+    ):
+        report.append(
+            f"Warning: these sites have no test images, so they count in neither test/... nor the worst site's "
+            f"score: {listed(untested)}"
+        )
     if data.knn_bank is None and wanted:
         raise SetupError("knn.enabled=true needs labels. Name a labelled set with data.labelled_root.")
     if data.knn_bank is None and wanted is None and not uses_labels:

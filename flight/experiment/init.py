@@ -5,12 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from flight.config.naming import experiment_name
 from flight.core.lineage import lineages, remember
 from flight.data.decoding.forms import Form
 from flight.errors import SetupError
 from flight.experiment.evaluation.stored import StoredRun
 from flight.experiment.parts import Settings
 from flight.models.pretrained import frozen
+from flight.runfolder.record import SOURCE, Record
+from flight.runfolder.settings import INIT_RUN, digest
 
 
 def inherited(settings: Settings, folder: Path) -> Settings:
@@ -40,7 +43,14 @@ def inherited(settings: Settings, folder: Path) -> Settings:
         data[key] = architecture[key]
     completed: Any = copy(settings)
     completed.update(backbone=section, data=data)
+    completed[INIT_RUN] = {"experiment": _experiment_of(earlier.record), "seed": earlier.record.seed}
     return completed
+
+
+def _experiment_of(run: Record) -> str:
+    """A name that the seeds of one experiment share."""
+    name = "python" if run.from_python else experiment_name(run.config)
+    return f"{name}-{digest({**run.paired_settings, SOURCE: run.source})}"
 
 
 def initial_backbone(settings: Settings) -> Any:

@@ -22,9 +22,11 @@ from flight.runfolder.disk import bytes_needed
 
 def inspect_experiment(experiment: Experiment, pictures: Path) -> Iterator[str]:
     settings, clients = experiment.settings, experiment.clients
-    yield from clients.report
+    yield from (told := list(clients.report))
+    federation = experiment.federation
+    yield from clients.report[len(told) :]
     with clients.reported():
-        run = experiment.federation.check(settings["rounds"])
+        run = federation.check(settings["rounds"])
     plan = run.plan
     yield f"\n{_table(plan, clients.partition)}\n"
 

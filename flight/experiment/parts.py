@@ -60,7 +60,7 @@ def check_own(settings: Settings) -> None:
 def _checkable(section: Settings) -> dict[str, Any]:
     """ATC's `top_k` may be given by task, and is spelt out for each client before the class sees it.
 
-    Every backbone has the keys `weights` and `freeze`, which its class does not see while they are null.
+    A backbone's file may hold null for `weights` and `freeze`, which its class need not take.
     """
     return {
         key: value
@@ -116,15 +116,14 @@ def build_backbone(settings: Settings, images: ImageSet) -> Any:
 
 
 def own_architecture(section: Settings, channels: int, size: int) -> dict[str, Any]:
-    """What rebuilds a backbone of the user's. `weights` and `freeze` are flight's, unless its class names them."""
+    """What rebuilds a backbone of the user's. `weights` and `freeze` are flight's, unless its class takes them."""
     named = inspect.signature(targets.target(section, f"backbone={section['name']}")).parameters
     given = {key: value for key, value in {"channels": channels, "size": size}.items() if key in named}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
     for key, value in arguments(section).items():
         if key == "norm" and value is None and key not in named:  # inherited from one of flight's files
             continue
-        if key not in ("weights", "freeze", "weights_hash") or (
-            key in named and (value is not None or named[key].default is inspect.Parameter.empty)
-        ):
+        if key != "weights_hash" and (key not in ("weights", "freeze") or key in named or takes_any):
             given[key] = value
     form = {"channels": channels, "size": size}
     return {"name": section["name"], **form, "_target_": section["_target_"], "arguments": given}

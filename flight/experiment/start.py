@@ -1,6 +1,6 @@
 """What a run's settings mean for its backbone, and what is refused before it trains."""
 
-from copy import copy
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from flight.data.checks import listed
 from flight.data.overlap import content_keys, copied
 from flight.errors import SetupError
 from flight.evaluation.encoders import is_own, stored_target
+from flight.evaluation.export import traced
 from flight.experiment.clients import Clients
 from flight.experiment.init import inherited
 from flight.experiment.parts import Settings
@@ -62,9 +63,8 @@ def check_start(settings: Settings, clients: Clients) -> None:
         _check_own(settings, clients, backbone)
     unseen = (clients.partition and clients.partition.unseen) or {}
     for lineage in set(lineages(model).values()):
-        if sites := [
-            name for name, (own, _) in unseen.items() if copied(content_keys([own]), lineage.keys).any()
-        ]:
+        theirs = {name: content_keys([own if len(own) else scored]) for name, (own, scored) in unseen.items()}
+        if sites := [name for name, keys in theirs.items() if copied(keys, lineage.keys).any()]:
             clients.report.append(
                 f"Warning: {listed(sites)} took part in {lineage.run}, from which this run starts, so unseen/... "
                 "flatters the model. Give both runs the same partition.unseen."
@@ -99,6 +99,12 @@ def _check_own(settings: Settings, clients: Clients, backbone: Any) -> None:
         if settings["evaluate"]:
             raise SetupError(f"evaluate could not follow the training: {error}") from error
         clients.report.append(f"Warning: this run cannot be evaluated, exported or predicted with. {error}")
+        return
+    try:
+        with seeding.seeded(0):
+            traced(deepcopy(backbone).eval(), form)
+    except SetupError as error:
+        clients.report.append(f"Warning: `flight export` will refuse this run. {error}")
 
 
 def _model(clients: Clients) -> nn.Module:

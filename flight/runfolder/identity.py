@@ -147,6 +147,14 @@ def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
     old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
     if lines := differences(old, _without_new_defaults(old, new, {})):
         listed = "".join(f"\n  {line}" for line in lines)
+        if (
+            new.get("data.name") in ("folder", "manifest")
+            and not any(line.startswith(("data.", "partition.", "seed")) for line in lines)
+            and any(line.startswith((_SCORED, "clients' data")) for line in lines)
+        ):
+            listed += (
+                "\nIf the files are as they were, an earlier release read them as data.literal=true does."
+            )
         raise SetupError(
             f"{folder} holds a run with other settings or data:{listed}\n"
             "Go back to those to continue it, or name another `output` to start a new run. "

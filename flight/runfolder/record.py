@@ -8,7 +8,7 @@ from typing import Any
 from flight.errors import SetupError
 from flight.metrics import MODES
 from flight.runfolder.layout import FORMAT
-from flight.runfolder.settings import essential, flatten
+from flight.runfolder.settings import INIT_RUN, WEIGHTS_HASH, essential, flatten
 
 STATUSES = ("running", "finished", "interrupted", "failed")
 SOURCE = "data.fingerprint"
@@ -76,6 +76,15 @@ class Record:
             names = {METHOD: self.config.get("method"), "experiment": self.config.get("experiment")}
             settings |= {key: name for key, name in names.items() if name is not None}
         return canonical(settings)
+
+    @property
+    def paired_settings(self) -> dict[str, Any]:
+        """If it started from a run of its own seed, these name that run's experiment instead of its weights."""
+        settings, earlier = self.settings, self.config.get(INIT_RUN)
+        if not isinstance(earlier, dict) or earlier.get("seed") != self.seed:
+            return settings
+        settings.pop(WEIGHTS_HASH, None)
+        return settings | {"init": earlier.get("experiment")}
 
 
 def make_record(

@@ -12,10 +12,12 @@ INCIDENTAL = (
     "cache_mb",
     "data.cache",
     "data.download",
+    "data.literal",  # the data's fingerprint tells whether it made a difference
     "deterministic",
     "evaluate",
     "evaluate_every",
     "experiment",
+    "init_run",
     "local.compile",
     "local.lanes",
     "local.loader_workers",
@@ -30,6 +32,7 @@ INCIDENTAL = (
 )
 WEIGHTS_HASH = "backbone.weights_hash"
 WEIGHTS_PLACES = ("init", "backbone.weights")  # for which that hash stands in
+INIT_RUN = "init_run"  # the `experiment` and the `seed` of the run that `init` names
 _PUBLISHED = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 

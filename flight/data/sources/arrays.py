@@ -20,7 +20,7 @@ from flight.data.decoding.decode import Span, opaque
 from flight.data.decoding.forms import MAX_SIZE, Form, fitted
 from flight.data.decoding.ingest import DEFAULT_SIZE, LARGEST_OWN_SIZE, version_of
 from flight.data.images import UNLABELLED, ImageSet
-from flight.data.pixels import key_of
+from flight.data.pixels import Pixels, key_of
 from flight.data.progress import tracked
 from flight.data.sources.own import note_forms, splits_used
 from flight.data.sources.source import Source
@@ -37,11 +37,7 @@ def load_arrays(path: Path, form: Form, cache: Path, test_split: str) -> Source:
                 f"{printable(path)} has no array called train_images, only {listed(archive.files) or 'none'}. "
                 "Save it with train_images and train_labels, and the same for val or test if it has them."
             )
-        shapes = {
-            split: _shape(archive, f"{split}_images", path)
-            for split in SPLITS
-            if f"{split}_images" in archive
-        }
+        shapes = _shapes(archive, path)
         labels = {split: _labels(archive, split, shapes, path) for split in SPLITS}
         unread = sorted(
             set(archive.files) - {f"{split}_{kind}" for split in SPLITS for kind in ("images", "labels")}
@@ -60,20 +56,7 @@ def load_arrays(path: Path, form: Form, cache: Path, test_split: str) -> Source:
     own = max(sides) if len(sides) == 1 and max(sides) <= LARGEST_OWN_SIZE else DEFAULT_SIZE
     colour = any(shapes[split][3] > 2 for split in used)
     form = replace(form, size=form.size or own, channels=form.channels or (3 if colour else 1))
-    count = sum(sizes[split] for split in used)
-
-    def build(writer: PixelWriter) -> dict[str, Any]:
-        assert form.size is not None
-        assert form.channels is not None
-        writer.start(count, (form.channels, form.size, form.size))
-        facts: dict[str, Any] = {"hashes": [], "spans": [], "multi_frame": 0}
-        for image in tracked(_images(path, used, form, facts["spans"]), count, "Converting images"):
-            writer.add(content := fitted(opaque(image, form.background), form))
-            facts["hashes"].append(f"{key_of(content):016x}")
-        resized = (sizes[split] for split in used if set(shapes[split][1:3]) != {form.size})
-        return {**facts, "resized": sum(resized)}
-
-    pixels, facts = cached(cache, [str(path), asdict(form), used], version_of([str(path)]), build)
+    files, pixels, facts = _converted(path, {split: shapes[split] for split in used}, form, cache)
     note_forms(facts, form, pixels.tensor.shape[-1], report)
     every = [label for split in used for label in labels[split]]
     if len({type(label) for label in every if label is not None}) > 1:
@@ -84,13 +67,44 @@ def load_arrays(path: Path, form: Form, cache: Path, test_split: str) -> Source:
     codes = {None: UNLABELLED, **{label: code for code, label in enumerate(classes)}}
     return Source(
         images=ImageSet(pixels, [codes[label] for label in every]),
-        tested=np.arange(count) >= sizes["train"],
+        tested=np.arange(len(every)) >= sizes["train"],
         classes=list(map(str, classes)),
-        files=[f"{split}_images[{index}]" for split in used for index in range(sizes[split])],
+        files=files,
         hashes=np.array(facts["hashes"]),
         report=report,
         record=record,
     )
+
+
+def every_image(path: Path, form: Form, cache: Path) -> tuple[list[str], Pixels, dict[str, Any]]:
+    """The names, pixels and facts of the images of all the splits, of which none is needed. No label is read."""
+    with _opened(path) as archive:
+        shapes = {split: shape for split, shape in _shapes(archive, path).items() if shape[0]}
+        if not shapes:
+            raise SetupError(
+                f"{printable(path)} has no images in an array called train_images, val_images or test_images. "
+                f"It holds {listed(archive.files) or 'nothing'}. Save them under one of those names."
+            )
+    return _converted(path, shapes, form, cache)
+
+
+def _converted(
+    path: Path, shapes: dict[str, tuple[int, ...]], form: Form, cache: Path
+) -> tuple[list[str], Pixels, dict[str, Any]]:
+    names = [f"{split}_images[{index}]" for split, shape in shapes.items() for index in range(shape[0])]
+
+    def build(writer: PixelWriter) -> dict[str, Any]:
+        assert form.size is not None
+        assert form.channels is not None
+        writer.start(len(names), (form.channels, form.size, form.size))
+        facts: dict[str, Any] = {"hashes": [], "spans": [], "multi_frame": 0}
+        for image in tracked(_images(path, [*shapes], form, facts["spans"]), len(names), "Converting images"):
+            writer.add(content := fitted(opaque(image, form.background), form))
+            facts["hashes"].append(f"{key_of(content):016x}")
+        resized = (shape[0] for shape in shapes.values() if set(shape[1:3]) != {form.size})
+        return {**facts, "resized": sum(resized)}
+
+    return names, *cached(cache, [str(path), asdict(form), [*shapes]], version_of([str(path)]), build)
 
 
 @contextmanager
@@ -114,6 +128,10 @@ def _opened(path: Path) -> Iterator[Any]:
             f"Cannot read {printable(path)} as an .npz file ({printable(error)}). It should come from numpy.savez, "
             "with arrays of numbers or text: flight never loads pickled objects."
         ) from error
+
+
+def _shapes(archive: Any, path: Path) -> dict[str, tuple[int, ...]]:
+    return {split: _shape(archive, name, path) for split in SPLITS if (name := f"{split}_images") in archive}
 
 
 def _shape(archive: Any, name: str, path: Path) -> tuple[int, ...]:

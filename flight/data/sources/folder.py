@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flight.data.checks import composed, listed, printable
+from flight.data.sources.annotations import annotated
 from flight.data.sources.layouts import Folders, Layout, detect_layout, parse_layout, site_doubt, spelt
 from flight.data.sources.listing import Entry, Listing, split_named, splits_within
 from flight.data.sources.meanings import meanings_of, names_at, split_folders
@@ -12,8 +13,13 @@ from flight.data.sources.scan import scan
 from flight.errors import SetupError
 
 
-def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") -> Listing:
-    """List the images under `root`. Folders deeper than the layout belong to the folder above them."""
+def read_folder(
+    root: Path, layout: str = "auto", setting: str = "data.layout", literal: bool = False
+) -> Listing:
+    """List the images under `root`. Folders deeper than the layout belong to the folder above them.
+
+    If `literal`, each folder means what its level says, whatever it is called.
+    """
     found = scan(root)
     kinds = listed(f"{count} {suffix}" for suffix, count in sorted(found.unsupported.items()))
     if not found.images:
@@ -24,10 +30,10 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
     paths, example = set(folders.values()), f" One image is {printable(found.images[0])}."
     declared = None if layout == "auto" else parse_layout(layout, setting, set().union(*paths))
     try:
-        levels = _detected(paths, setting) if declared is None else declared
+        levels = _detected(paths, setting, literal) if declared is None else declared
     except SetupError as error:
         raise SetupError(f"{error}{example}") from None
-    meanings, notes = meanings_of(paths, levels)
+    meanings, notes = meanings_of(paths, levels, literal)
 
     entries, outside = [], []
     for file, parent in zip(found.images, parents, strict=True):
@@ -35,6 +41,8 @@ def read_folder(root: Path, layout: str = "auto", setting: str = "data.layout") 
             entries.append(Entry(file, *meaning))
         else:
             outside.append(file)
+    if not literal:
+        entries = annotated(root, entries, notes)
     if not entries or ("class" in levels and all(entry.label is None for entry in entries)):
         raise SetupError(
             f"No image in {printable(root)} fits {setting}={spelt(levels)}; one is "
@@ -86,7 +94,7 @@ def _refuse_splits(names: set[str], kind: str, layout: str) -> None:
         raise SetupError(f"{layout} would make {kind} of {listed(sorted(names))}. Call them split.")
 
 
-def _detected(folders: set[Folders], setting: str) -> Layout:
+def _detected(folders: set[Folders], setting: str, literal: bool) -> Layout:
     """Folders that only resemble splits, such as seg_train, count as such where there is no other reading."""
     resembling = _with_split_names(folders, setting)
     offer = (
@@ -95,7 +103,7 @@ def _detected(folders: set[Folders], setting: str) -> Layout:
         else "Rename them train, val and test if they are"
     )
     try:
-        levels = detect_layout(folders, setting)
+        levels = detect_layout(folders, setting, literal)
     except SetupError:
         if resembling and "class" in resembling and "site" not in resembling:
             return resembling

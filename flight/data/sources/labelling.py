@@ -23,14 +23,14 @@ _ONE_CLASS = "flight gives each image one class"
 
 
 def read_labels(
-    path: Path, header: Header, body: Rows, named: str | None, published: bool
+    path: Path, header: Header, body: Rows, named: str | None, published: bool, literal: bool
 ) -> tuple[list[str], list[int]]:
     """Each row's label, blank if it has none, and the columns that gave them.
 
     In a `published` table, one of ids or whose images had to be looked up, more headers count as the label's.
     """
     column = header.columns.get("label")
-    if column is None and named is None:
+    if column is None and named is None and not literal:
         likely = [each for each in header.unused if _PUBLISHED.fullmatch(key_of(header.cells[each]))]
         if not likely and len(flags := _flags(path, header, body, published)) > 1:
             return _one_hot(path, header, body, flags), list(flags)
@@ -44,14 +44,14 @@ def read_labels(
     if column is None:
         return [""] * len(body), []
     labels = list(map(composed, cells_of(body, column)))
-    if several := _with_several(set(labels) - {""}, key_of(header.cells[column])):
+    if not literal and (several := _with_several(set(labels) - {""}, key_of(header.cells[column]))):
         number, label = next(
             (number, label) for (number, _), label in zip(body, labels, strict=True) if label in several
         )
         raise SetupError(
             f"{printable(path)} is a multi-label table: in row {number}, {printable(header.cells[column])} is "
             f"{printable(label)}, and {_ONE_CLASS}. Name a column of single labels in data.label_column, or set it "
-            "to none to train without labels. If such a cell is one class, join its words with underscores."
+            "to none to train without labels. If such a cell is one class, set data.literal=true."
         )
     return labels, [column]
 
@@ -110,7 +110,7 @@ def _one_hot(path: Path, header: Header, body: Rows, flags: dict[int, list[float
     }
     remedy = (
         f"Set data.label_column to one of {listed(names, 20)} to tell that column's values apart, "
-        "or to none to train without labels."
+        "or to none to train without labels. data.literal=true passes over these columns too."
     )
     for number, classes in marked.items():
         if len(classes) > 1 or -1 in rows[number]:

@@ -37,9 +37,11 @@ def spelt(layout: Layout) -> str:
     return "/".join(layout) or "flat"
 
 
-def detect_layout(folders: Collection[Folders], setting: str = "data.layout") -> Layout:
+def detect_layout(
+    folders: Collection[Folders], setting: str = "data.layout", literal: bool = False
+) -> Layout:
     """The layout of the folders that hold images. A tree that can be read in two ways is refused."""
-    detector = _Detector(setting)
+    detector = _Detector(setting, literal)
     layout = detector.detect(set(folders), ())
     deeper = {split_named(name) for path in folders for name in path[len(layout) :]} - {None}
     if "split" not in layout and len(deeper) > 1:
@@ -76,8 +78,8 @@ def _split_offer(trained: set[Folders]) -> str:
 
 
 class _Detector:
-    def __init__(self, setting: str) -> None:
-        self.setting = setting
+    def __init__(self, setting: str, literal: bool = False) -> None:
+        self.setting, self.literal = setting, literal
 
     def detect(self, folders: set[Folders], above: Layout) -> Layout:
         """Decide the top level of `folders`, which lie under the levels `above`, and go on below it."""
@@ -130,7 +132,7 @@ class _Detector:
                 choices = {"site/split/class": "for sites with splits", "site/class": "for sites without"}
             raise self.ambiguous(question, above, choices)
         pictured = [name for name in seconds if not _MASKS.fullmatch(name)]
-        if len(seconds) > len(pictured) == 1 and _IMAGES.fullmatch(pictured[0]):
+        if not self.literal and len(seconds) > len(pictured) == 1 and _IMAGES.fullmatch(pictured[0]):
             return (*above, "site" if named_as_sites else "class", pictured[0])
         if len(seconds) <= 1 and not named_as_sites:
             if not holding and len({path[2:3] for path in folders}) > 1:

@@ -20,7 +20,7 @@ from flight.data.sources.splits import split_source, with_labelled_set
 from flight.errors import SetupError, check_choice, check_count, check_flag
 
 _OWN = ("root", "test_fraction", "test_split", "fit", "background", "pixel_min", "pixel_max")
-_FILES = (*_OWN, "labelled_root", "labelled_layout", "skip_unreadable")
+_FILES = (*_OWN, "labelled_root", "labelled_layout", "skip_unreadable", "literal")
 _SETTINGS = {
     "digits": (),
     **dict.fromkeys(builtin.TORCHVISION, ("root",)),
@@ -59,6 +59,7 @@ def load_images(
     group_column: str | None = None,
     images: str | os.PathLike[str] | None = None,
     extension: str | None = None,
+    literal: bool | None = None,
 ) -> ImageData:
     """Load digits, mnist, fashion_mnist, cifar10, cifar100, a folder, a manifest or arrays.
 
@@ -73,6 +74,7 @@ def load_images(
             check_count(setting, value)
     check_flag("data.download", download)
     check_flag("data.skip_unreadable", skip_unreadable)
+    check_flag("data.literal", literal := False if literal is None else literal)
     check_fraction("data.test_fraction", test_fraction)
     check_choice("data.test_split", test_split, ("auto", "test", "val", "none"))
     if labelled_root is None and labelled_layout != "auto":
@@ -90,7 +92,7 @@ def load_images(
     else:
         place = _checked_root(name, place)
         if name == "folder":
-            listing = read_folder(place, layout)
+            listing = read_folder(place, layout, literal=literal)
         else:
             named = {
                 "path": path_column,
@@ -99,7 +101,7 @@ def load_images(
                 "split": split_column,
                 "group": group_column,
             }
-            listing = read_manifest(place, encoding, named, Search(images, extension))
+            listing = read_manifest(place, encoding, named, Search(images, extension), literal)
         own_split = test_split if labelled_root is None else "auto"
         if labelled_root is not None:
             _check_unlabelled(listing)
@@ -111,7 +113,9 @@ def load_images(
     if labelled_root is None:
         return data
 
-    listing = _read_labelled(as_path("data.labelled_root", labelled_root), labelled_layout, group_column)
+    listing = _read_labelled(
+        as_path("data.labelled_root", labelled_root), labelled_layout, group_column, literal
+    )
     if listing.doubt:
         raise SetupError(listing.doubt)
     form = replace(form, size=source.images.shape[1])
@@ -127,12 +131,12 @@ def _check_unlabelled(listing: Listing) -> None:
         )
 
 
-def _read_labelled(root: Path, layout: str, group_column: str | None) -> Listing:
+def _read_labelled(root: Path, layout: str, group_column: str | None, literal: bool) -> Listing:
     if not os.path.exists(root):
         raise SetupError(f"data.labelled_root: {printable(root)} does not exist. Check the path.")
     if root.is_dir():
-        return read_folder(root, layout, "data.labelled_layout")
-    return read_manifest(root, None, {"group": group_column}, Search())
+        return read_folder(root, layout, "data.labelled_layout", literal)
+    return read_manifest(root, None, {"group": group_column}, Search(), literal)
 
 
 def _checked_root(name: str, root: Path | None) -> Path:

@@ -22,11 +22,15 @@ _GROUP = re.compile(r"(patient|subject|participant|person|lesion|case|study|slid
 
 
 def read_manifest(
-    path: Path, encoding: str | None = None, named: Named | None = None, search: Search | None = None
+    path: Path,
+    encoding: str | None = None,
+    named: Named | None = None,
+    search: Search | None = None,
+    literal: bool = False,
 ) -> Listing:
     """Every cell stays text, and only a blank label means unlabelled. All bad rows are refused at once.
 
-    Without `search`, the paths are taken as written.
+    Without `search`, the paths are taken as written. If `literal`, so is the label column, and no other gives labels.
     """
     named = named or {}
     text, read_as = table.read_text(path, encoding)
@@ -48,7 +52,7 @@ def read_manifest(
         stated = cells_of(body, header.columns["split"]) if "split" in header.columns else [""] * len(body)
         located = search.locate(path, written, list(map(split_named, stated)))
     published = header.of_ids or located.note is not None
-    labels, sources = read_labels(path, header, body, named.get("label"), published)
+    labels, sources = read_labels(path, header, body, named.get("label"), published, literal)
     if len(sources) == 1:
         header = replace(header, columns={**header.columns, "label": sources[0]})
     entries, repeats = _entries(path, header, body, located.files, labels)

@@ -19,7 +19,9 @@ class Meaning(NamedTuple):
     split: str
 
 
-def meanings_of(folders: Collection[Folders], layout: Layout) -> tuple[dict[Folders, Meaning], list[str]]:
+def meanings_of(
+    folders: Collection[Folders], layout: Layout, literal: bool = False
+) -> tuple[dict[Folders, Meaning], list[str]]:
     """The meaning of each folder that fits the layout, and notes on any that is not read level by level."""
     splits = split_folders(names_at(folders, layout, "split"))
     notes = [
@@ -37,7 +39,7 @@ def meanings_of(folders: Collection[Folders], layout: Layout) -> tuple[dict[Fold
         for path, (_, site, split) in meanings.items():
             if split in pooled:
                 meanings[path] = Meaning(site, None, split)
-    if "split" in layout and "class" in layout[layout.index("split") :] and classes:
+    if "split" in layout and "class" in layout[layout.index("split") :] and classes and not literal:
         notes += _align(meanings, classes, layout.index("split") + 1)
     return meanings, notes
 
@@ -95,7 +97,7 @@ def _align(meanings: dict[Folders, Meaning], classes: set[str], start: int) -> l
         elif len(labels) == 1 and (name := labels.pop()) and _is_heap(name, known, split in sorted_splits):
             found = dict.fromkeys(paths)
             notes.append(
-                f"{printable('/'.join(paths[0]))} is not a training class, so its images have no labels."
+                f"{printable('/'.join(paths[0]))} is not a training class, so it gives its images no label."
             )
         else:
             continue

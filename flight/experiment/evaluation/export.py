@@ -59,17 +59,24 @@ def export_run(
     }
     files = backbone_files(encoder.backbone, weights, data, origin)
     doubts = list(encoder.doubts)
-    if (kind := model_class(stored)) is None:
-        saved = read_saved(stored.files[chosen])
-        if any(not name.startswith(saved.metadata["backbone"]) for name in saved.state):
-            doubts.append("only its backbone is exported, as flight cannot rebuild the rest of its module.")
-    elif stored.final and (found := classifier(stored, chosen)):
-        name = "classifier" if weights.stem == "backbone" else f"{weights.stem}_classifier"
-        files |= classifier_files(*found, encoder.backbone, weights.with_stem(name), data, origin)
-    elif not stored.final and traits(kind).uses_labels:
-        doubts.append(
-            f"round {stored.round} was saved without the head. Leave out --round to export the classifier."
-        )
+    try:
+        kind = model_class(stored)
+        if kind and stored.final and (found := classifier(stored, chosen)):
+            name = "classifier" if weights.stem == "backbone" else f"{weights.stem}_classifier"
+            files |= classifier_files(*found, encoder.backbone, weights.with_stem(name), data, origin)
+    except SetupError as error:  # about the user's module, which the backbone's files do not need
+        doubts.append(f"only its backbone is exported. {error}")
+    else:
+        if kind is None:
+            saved = read_saved(stored.files[chosen])
+            if any(not name.startswith(saved.metadata["backbone"]) for name in saved.state):
+                doubts.append(
+                    "only its backbone is exported, as flight cannot rebuild the rest of its module."
+                )
+        elif not stored.final and traits(kind).uses_labels:
+            doubts.append(
+                f"round {stored.round} was saved without the head. Leave out --round to export the classifier."
+            )
 
     own = [stored.files[chosen].resolve(), *((stored.folder / name).resolve() for name in layout.PROTECTED)]
     if any(path.resolve().is_relative_to(kept) for path in files for kept in own):

@@ -48,7 +48,11 @@ def plan_evaluation(run: Record, request: Request) -> EvaluationPlan:
         for key, value in ((f"data.{key}", value) for key, value in request.data.items())
         if essential({key: True})
         # The run's own images may have moved, and their fingerprint shows that they are the same.
-        and (value is not None if transfer else not key.endswith("root") and value != own.get(key[5:]))
+        and (
+            value is not None
+            if transfer
+            else not key.endswith(("root", ".images")) and value != own.get(key[5:])
+        )
     }
     if request.split == "holdout" and changed:
         raise SetupError("split=holdout uses the clients' own images. Leave out the data settings.")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from flight.analysis.escaping import spreadsheet
+from flight.analysis.escaping import class_cell
 from flight.core.batches import in_order, transferred
 from flight.core.hardware import Hardware
 from flight.core.logits import decisive
@@ -21,6 +21,7 @@ from flight.data import ImageSet
 from flight.data.checks import listed, printable
 from flight.data.decoding.forms import Form
 from flight.data.decoding.ingest import ingest
+from flight.data.sources.arrays import every_image
 from flight.data.sources.own import note_forms
 from flight.data.sources.scan import scan
 from flight.errors import RunError, SetupError, check_count
@@ -52,7 +53,7 @@ def predict(
 
     Args:
         run: The folder of a finished run. The images are prepared as its own were.
-        images: A folder, which is searched to any depth, or one image. `path` starts below it.
+        images: A folder, which is searched to any depth, one image, or an .npz file as for `data=arrays`.
         out: A CSV file to write too, as `flight predict` does.
         client: An id or a site's name, where clients have models of their own.
         batch_size: Images at a time.
@@ -131,8 +132,11 @@ def _decoded(place: Path, form: Form, skip_unreadable: bool) -> Iterator[tuple[l
     """The files' paths and their pixels, of which no copy stays on the disk."""
     base, files = _listed(place)
     with TemporaryDirectory(prefix="flight-") as scratch:
-        pixels, facts = ingest(base, files, form, Path(scratch))
-        if broken := {files[index]: reason for index, reason in facts["unreadable"]}:
+        if place.suffix.lower() == ".npz" and place.is_file():
+            files, pixels, facts = every_image(place, form, Path(scratch))
+        else:
+            pixels, facts = ingest(base, files, form, Path(scratch))
+        if broken := {files[index]: reason for index, reason in facts.get("unreadable", ())}:
             fault = f"{len(broken)} of {len(files)} images cannot be read"
             named = listed((f"{file} ({reason})" for file, reason in broken.items()), 20)
             if len(broken) == len(files):
@@ -202,5 +206,5 @@ def _as_text(batch: pd.DataFrame) -> pd.DataFrame:
     paths = [f"'{path}" if path[0] in "=+-@'\"" or path[0].isspace() else path for path in batch["path"]]
     text = batch.assign(path=pd.Series(paths, dtype=object))
     if "label" in batch:
-        text["label"] = [spreadsheet(name) if isinstance(name, str) else name for name in batch["label"]]
+        text["label"] = [class_cell(name) if isinstance(name, str) else name for name in batch["label"]]
     return text

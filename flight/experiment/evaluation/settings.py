@@ -69,9 +69,9 @@ PROTOCOLS: dict[str, dict[str, Any]] = {
     for protocol, model in _MODELS.items()
 }
 # Any other change to a run's own data could make test images of some that it was trained on.
-OWN_DATA = {"root", "labelled_root", "cache", "download", "limit", "test_limit"}
+OWN_DATA = {"root", "labelled_root", "cache", "download", "limit", "test_limit", "images", "literal"}
 # The settings that are text even if they look like numbers, lists or comments.
-TEXT = re.compile(r"name|data\..*(root|cache|_column|background|encoding)")
+TEXT = re.compile(r"name|data\..*(root|images|cache|_column|background|encoding)")
 # Hydra leaves a number with leading zeros as text, and the files of saved rounds are numbered that way.
 _LEADING_ZEROS = re.compile(r"(=[+-]?)0+(?=\d)")
 

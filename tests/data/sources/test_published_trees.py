@@ -78,3 +78,31 @@ def test_a_lone_folder_is_a_class_if_another_split_has_it_among_its_classes(load
     assert load("train/* val/cat val/bee test/bee", test_split="val")[0] == ["bee", "cat", "dog"]
     with pytest.raises(SetupError, match="none in common"):
         load("train/* val/cat val/bee test/bee")
+
+
+def test_tiny_imagenets_val_images_get_their_labels_from_its_file(tree):
+    root = tree(
+        "train/cat/images/0.png", "train/dog/images/0.png", *(f"val/images/v{n}.png" for n in range(4))
+    )
+    lines = ["v2.png\tcat\t0\t0\t9\t9", "v0.png\tdog\t0\t0\t9\t9", "v1.png\tdog", "v3.png\tfox"]
+    (root / "val/val_annotations.txt").write_text("\n".join(lines))
+    data = load_images("folder", root=root)
+    assert (data.classes, data.test.labels.tolist()) == (["cat", "dog"], [1, 1, 0])
+    assert "gives 1 val images no training class" in "".join(data.report)
+
+
+def test_read_literally_a_folder_is_what_its_level_says(tree, load):
+    folders = "site1/train/* site2/train/* site1/test/* site2/test/images"
+    assert load(folders)[0] == ["cat", "dog"]
+    assert load(folders, literal=True)[0] == ["cat", "dog", "images"]
+    root = tree(*(f"site{n}/{kind}/0.png" for n in (1, 2) for kind in ("images", "masks")), under="masked")
+    assert load_images("folder", root=root, literal=True, test_fraction=0).classes == ["images", "masks"]
+
+
+def test_read_literally_a_cell_is_one_class(tree):
+    root = tree("0.png", "1.png", "2.png")
+    (root / "table.csv").write_text("path,label\n0.png,a\n1.png,b\n2.png,a|b\n")
+    with pytest.raises(SetupError, match=r"data\.literal=true"):
+        load_images("manifest", root=root / "table.csv")
+    data = load_images("manifest", root=root / "table.csv", literal=True, test_fraction=0)
+    assert data.classes == ["a", "a|b", "b"]

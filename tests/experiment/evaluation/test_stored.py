@@ -17,7 +17,10 @@ from torchvision.transforms.functional import to_tensor
 
 import flight
 from flight import SetupError
+from flight.analysis import read_runs
+from flight.analysis.escaping import class_cell
 from flight.cli import main
+from flight.config.naming import group_name
 from flight.data import load_images
 from flight.evaluation.encoders import rebuild
 from flight.models import BYOL, Backbone, MoCo, Supervised
@@ -387,3 +390,122 @@ def test_a_python_run_with_a_backbone_of_its_own_needs_one_like_it(root, tmp_pat
     )
     words = ["protocol=knn", "k=1", "data=folder", f"data.root={root / 'new'}", "data.test_fraction=0.5"]
     assert flight.evaluate_run(tmp_path, words, backbone=mine()).entry["details"]["tested"] == 3
+
+
+def test_seeds_that_start_from_their_own_seed_of_one_experiment_are_pooled(root, tmp_path):
+    def stage(name, seed, *words):
+        return train(root, tmp_path / name / str(seed), "rounds=0", f"seed={seed}", *words)
+
+    def sizes(*names):
+        runs = read_runs(*(tmp_path / name for name in names))
+        return sorted(len(experiment.runs) for experiment in runs._experiments)
+
+    for seed in (0, 1):
+        first = stage("first", seed, "model=supervised")
+        second = stage("paired", seed, "model=supervised", f"init={first}")
+        stage("third", seed, "model=supervised", f"init={second}")
+        stage("shared", seed, "model=supervised", f"init={tmp_path / 'first/0'}")
+    stage("mixed", 1, "model=supervised", f"init={stage('other', 1, 'model=supervised', 'local.lr=0.5')}")
+    assert sizes("paired") == sizes("shared") == sizes("third") == [2]
+    assert sizes("paired", "third", "mixed") == [1, 2, 2]
+    assert sizes("paired/0", "mixed") == sizes("paired/1", "shared/1") == [1, 1]
+    configs = [yaml.safe_load((tmp_path / f"paired/{seed}/config.yaml").read_text()) for seed in (0, 1)]
+    assert len(set(map(group_name, configs))) == 1
+
+
+def test_leaving_one_site_out_shows_the_unseen_score_and_names_sites_without_test_images(tmp_path, capsys):
+    for seed, folder in enumerate(("bern/train", "bern/test", "lima/train", "oslo/train")):
+        draw(tmp_path / "sites" / folder, 2, seed)
+    run = train(tmp_path, tmp_path / "run", "model=supervised", "rounds=0", "partition.unseen=[oslo]")
+    assert "the worst site's score: lima\n" in capsys.readouterr().err
+    assert f"| {rows_of(run)[-1]['unseen/top1']:.2f} (n=1)" in (text := read_runs(run).table().markdown())
+    assert "unseen/top1" in text
+
+
+def test_a_site_that_is_scored_on_all_its_images_is_named_if_it_took_part_earlier(root, tmp_path, capsys):
+    train(root, tmp_path / "run", "rounds=0", f"init={root / 'ssl'}", "partition.unseen=[oslo]")
+    assert "oslo took part in" in capsys.readouterr().err
+
+
+def test_a_label_is_bare_unless_a_spreadsheet_would_change_it():
+    bare = ["0", "3", "-1", "12345678901", "0_normal", "2-mild", "benign", "T1", "may", "marker 1"]
+    marked = [
+        "007",
+        "1e5",
+        "=x",
+        "1.50",
+        "+1",
+        "-0",
+        "123456789012",
+        "3 March",
+        "Mar-1",
+        "3pm",
+        "true",
+        "-a_b",
+    ]
+    assert list(map(class_cell, bare + marked)) == bare + [f"'{name}" for name in marked]
+
+
+def test_arrays_are_predicted_as_they_were_scored(tmp_path):
+    pixels, labels = (
+        np.random.default_rng(0).integers(256, size=(24, 8, 8), dtype=np.uint8),
+        np.arange(12) % 3,
+    )
+    file, out = tmp_path / "set.npz", tmp_path / "p.csv"
+    np.savez(file, train_images=pixels[:12], train_labels=labels, test_images=pixels[12:], test_labels=labels)
+    words = ["model=supervised", "data=arrays", f"data.root={file}", "partition=iid", "clients=2"]
+    run = train(tmp_path, tmp_path / "run", *words)
+    np.savez(file, test_images=pixels[12:])
+    assert main(["predict", str(run), str(file), "--out", str(out)]) == 0
+    rows = table(out)
+    assert [row["path"] for row in rows] == [f"test_images[{index}]" for index in range(12)]
+    assert {row["label"] for row in rows} <= {"0", "1", "2"}
+    loss = -np.mean([np.log(float(row[f"p_{label}"])) for row, label in zip(rows, labels, strict=True)])
+    assert loss == pytest.approx(rows_of(run)[-1]["test/loss"], abs=1e-5)
+
+
+def test_a_backbone_that_cannot_be_traced_is_announced_before_training(root, tmp_path, conf, capsys):
+    branching = NETWORK.replace("images - self.shift", "images if images.sum() > 0 else -images")
+    (tmp_path / "stored_network.py").write_text(branching)
+    words = command(root, tmp_path / "run", "backbone=mine")[1:]
+    assert main(["inspect", *words, *conf, "--pictures", str(tmp_path)]) == 0
+    assert "`flight export` will refuse" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("written", "words", "expected"),
+    [
+        ("", [], {}),
+        ("weights: null\n", [], {"weights": None}),
+        ("weights: mine\n", ["backbone.freeze=true"], {"weights": "mine", "freeze": True}),
+    ],
+)
+def test_a_users_backbone_gets_weights_and_freeze_through_kwargs(
+    root, tmp_path, conf, written, words, expected
+):
+    network = NETWORK.replace("width):", "width, **more):").replace(
+        "self.width = width", "self.more = more; self.width = 6"
+    )
+    (tmp_path / "stored_network.py").write_text(network)
+    (tmp_path / "conf/backbone/mine.yaml").write_text(f"_target_: stored_network.Mine\nwidth: 6\n{written}")
+    words = command(root, tmp_path / "run", "backbone=mine", "model=supervised", *words)[1:]
+    assert flight.build(words, config_dirs=conf[1:]).clients.model.backbone.more == expected
+
+
+def test_the_backbone_is_exported_although_the_users_model_is_gone(root, tmp_path):
+    run = shutil.copytree(root / "tuned", tmp_path / "run")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("flight.models.Supervised", "absent_module.Mine"))
+    with pytest.warns(UserWarning, match="only its backbone is exported.*--config-dir"):
+        assert len(flight.export_run(run, tmp_path / "out")) == 3
+
+
+def test_reading_literally_keeps_a_runs_name_and_is_offered_when_its_data_differ(root, tmp_path, capsys):
+    files = sorted((root / "new").rglob("*.png"))
+    rows = [f"{file},{number % 2},{1 - number % 2}" for number, file in enumerate(files)]
+    (tmp_path / "table.csv").write_text("\n".join(["path,cat,dog", *rows]))
+    data = ["data=manifest", f"data.root={tmp_path / 'table.csv'}", "partition=iid", "clients=1"]
+    assert flight.build(data).folder == flight.build([*data, "data.literal=true"]).folder
+    train(root, tmp_path / "run", *data, "data.literal=true")
+    assert main(command(root, tmp_path / "run", *data, "rounds=2")) == 2
+    assert "as data.literal=true does" in capsys.readouterr().err
