@@ -1,6 +1,6 @@
 """What a run's settings mean for its backbone, and what is refused before it trains."""
 
-from copy import copy, deepcopy
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 from flight.config import targets
 from flight.core import seeding
 from flight.core.contracts import HasBackbone, offers, traits
+from flight.core.copying import copy_module
 from flight.core.lineage import lineages
 from flight.data.checks import listed
 from flight.data.overlap import content_keys, copied
@@ -102,7 +103,7 @@ def _check_own(settings: Settings, clients: Clients, backbone: Any) -> None:
         return
     try:
         with seeding.seeded(0):
-            traced(deepcopy(backbone).eval(), form)
+            traced(copy_module(backbone).eval(), form)
     except SetupError as error:
         clients.report.append(f"Warning: `flight export` will refuse this run. {error}")
 
