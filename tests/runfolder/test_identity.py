@@ -45,7 +45,7 @@ def test_the_names_that_runs_store_are_still_given():
 
 def test_the_seeds_keep_their_purposes():
     source = "".join(path.read_text() for path in Path(flight.__file__).parent.rglob("*.py"))
-    used = re.findall(r'\b(?:rng|derive)\((?:[\w.]+, |settings\["seed"\], )?"([^"]+)"', source)
+    used = re.findall(r'\b(?:rng|derive|reseed)\((?:[\w.]+, |settings\["seed"\], )*f?"([^"{]+)', source)
     assert set(re.split(r",\s", PURPOSES)) - set(used) == set()
 
 

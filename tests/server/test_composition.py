@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Collapse in round")  # these enc
 EXPORTED = [getattr(aggregators, name) for name in aggregators.__all__]
 AGGREGATORS = [kind for kind in EXPORTED if isinstance(kind, type) and issubclass(kind, Aggregator)]
 NEED_SGD = (aggregators.FedNova, aggregators.Scaffold)
+CHOOSY = (*NEED_SGD, aggregators.FedU2)
 SAMPLERS = [getattr(samplers, name) for name in samplers.__all__]
 FAULTS = [getattr(faults, name) for name in faults.__all__]
 
@@ -101,7 +102,7 @@ def test_every_aggregator_with_every_sampler(kind, sampler):
     refusal = "one global model" if kind.per_client and sampler is samplers.ClusteredBySimilarity else None
     refusal = "idle" if kind.asynchronous and sampler is not samplers.Uniform else refusal
     check(
-        "supervised" if kind in NEED_SGD else "own",
+        "simclr" if kind in CHOOSY else "own",
         27,
         refusal,
         aggregator=aggregator,
@@ -116,6 +117,8 @@ def test_every_aggregator_with_every_model_family(kind, family):
     aggregator = made(kind)
     refusal = "trains without labels" if kind is aggregators.ATC and family in ("own", "supervised") else None
     refusal = "plain SGD" if kind in NEED_SGD and family == "own" else refusal
+    if kind is aggregators.FedU2 and family in ("own", "supervised", "multitask"):
+        refusal = "reads a projector's output"
     check(family, getattr(aggregator, "fewest_clients", 2), refusal, aggregator=aggregator)
 
 
@@ -131,7 +134,7 @@ def text(tmp_path_factory):
         return TextClassifier(bert, 4), LabelledSet(read_rows(write_rows(folder / "rows.jsonl", rows)), bert)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in AGGREGATORS if kind not in NEED_SGD])
+@pytest.mark.parametrize("kind", [kind for kind in AGGREGATORS if kind not in CHOOSY])
 def test_every_aggregator_with_a_text_model(kind, text):
     (model, data), aggregator = text, made(kind)
     local, clients = LocalTraining(steps=1, loop="lean"), getattr(aggregator, "fewest_clients", 2)
