@@ -18,6 +18,8 @@ from flight.core.rule import overrides
 from flight.core.weights import Layout, Weights, named_tensors
 from flight.errors import SetupError
 
+ATTACHED = ("log", "_trainer", *TRANSFERS)  # what a loop sets on the module
+
 
 class LiveModel:
     """Owns one module on a device. `load` makes it a given client's, whatever was done to it before."""
@@ -93,7 +95,7 @@ class LiveModel:
             for parameter, _, trained in self._parameters
             if parameter.requires_grad != trained
         ]
-        return thawed + self.snapshot.changed(but=("_trainer", "log", *TRANSFERS, *self._scratch))
+        return thawed + self.snapshot.changed(but=(*ATTACHED, *self._scratch))
 
     def extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self.with_extra.items()}

@@ -9,7 +9,7 @@ import torch
 
 from flight.client.engine import Brief
 from flight.client.lean_loop import train_lean
-from flight.client.live import LiveModel
+from flight.client.live import ATTACHED, LiveModel
 from flight.client.trainer_loop import train_with_trainer
 from flight.client.training import Training
 from flight.core import ClientRule, Visit, seeding
@@ -17,8 +17,6 @@ from flight.core.batches import TRANSFERS
 from flight.core.recorder import Recorder
 from flight.core.rule import overrides
 from flight.errors import SetupError
-
-_ATTACHED = ("log", "_trainer", *TRANSFERS)  # what a loop sets on the module
 
 
 @dataclass
@@ -76,7 +74,7 @@ class Phases:
         model = self.live.model
         layers, parameters = list(model.modules()), list(model.parameters())
         modes, gradients = [layer.training for layer in layers], [each.grad for each in parameters]
-        attached = {name: vars(model).pop(name) for name in _ATTACHED if name in vars(model)}
+        attached = {name: vars(model).pop(name) for name in ATTACHED if name in vars(model)}
         generators = seeding.get_states(device)
         vars(model).update({name: attached[name] for name in TRANSFERS if name in attached}, _trainer=None)
         self.live.set_modes()
@@ -84,7 +82,7 @@ class Phases:
         try:
             yield
         finally:
-            for name in _ATTACHED:
+            for name in ATTACHED:
                 vars(model).pop(name, None)
             vars(model).update(attached)
             seeding.set_states(generators, device)

@@ -9,7 +9,6 @@ import dataclasses
 import inspect
 import json
 import math
-import random
 import sys
 import warnings
 import zlib
@@ -31,6 +30,7 @@ from torch import Tensor, nn
 from flight.core import code
 from flight.core.flavours import is_trainer
 from flight.core.outline import Described, content_hash, outline, stored_name
+from flight.core.seeding import GENERATORS
 
 __all__ = [
     "Described",
@@ -48,7 +48,6 @@ __all__ = [
 CLASS, FUNCTION = "class", "def"  # keywords, so that no attribute or argument has these names
 LONGEST = 4000  # characters of one object's description; a longer one is hashed
 DEEPEST = 64
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _PLUMBING = frozenset("asyncio concurrent logging multiprocessing queue threading unittest weakref".split())
 _ATTRIBUTES_FOLLOW_ARGUMENTS = ("torch", "torchmetrics", "flight")
 _MEANINGFUL_STEPS = ("LOAD_CONST", "RETURN_CONST", "LOAD_GLOBAL", "LOAD_ATTR", "BINARY_OP", "COMPARE_OP")
@@ -62,7 +61,7 @@ def describe(value: Any) -> Any:
 def is_resource(value: Any) -> bool:
     """Whether an object belongs to the process and not to the experiment, as a file, a lock or a logger does."""
     kind = type(value)
-    if isinstance(value, (*_GENERATORS, Iterator, torch.device, Logger, ModuleType)) or is_trainer(value):
+    if isinstance(value, (*GENERATORS, Iterator, torch.device, Logger, ModuleType)) or is_trainer(value):
         return True
     package = code.package_of(kind)
     closes = hasattr(kind, "__exit__") and not isinstance(value, torch.autocast)

@@ -5,9 +5,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from flight.core.messages import Job
+from flight.core.seeding import GENERATORS
 from flight.core.usercode.contents import glance
 from flight.core.usercode.flow import Flow
-from flight.core.usercode.reach import GENERATORS, Place, Reach
+from flight.core.usercode.reach import Place, Reach
 from flight.errors import SetupError
 
 PLACES_A_ROUND = 100  # with more to look at, some rounds are passed over

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from flight.core.callback import Callback
 from flight.core.flavours import lightning_of
 from flight.core.rule import ClientRule
+from flight.core.seeding import GENERATORS
 from flight.core.usercode import bytecode, source
 from flight.core.usercode.contents import holds_numbers
-from flight.core.usercode.reach import GENERATORS, Code, Place, Reach, is_own
+from flight.core.usercode.reach import Code, Place, Reach, is_own
 from flight.core.usercode.source import Name, Scope
 
 # The hooks of a visit, in order. Any other method that flight or Lightning calls counts as part of a step.

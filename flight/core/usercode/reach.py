@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import random
 import sys
 import sysconfig
 from collections import deque
@@ -16,13 +15,12 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType, None
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from flight.core.flavours import is_trainer, lightning_of
 from flight.core.rule import ClientRule
+from flight.core.seeding import GENERATORS
 
-GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 ABSENT = "(absent)"
 _LEAVES = (NoneType, Number, str, bytes, range, Tensor, np.ndarray, np.generic, Path, logging.Logger)
 _LIBRARIES = ("flight", "lightning", "pytorch_lightning", "torch")
