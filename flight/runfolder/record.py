@@ -13,6 +13,7 @@ from flight.runfolder.settings import INIT_RUN, WEIGHTS_HASH, essential, flatten
 STATUSES = ("running", "finished", "interrupted", "failed")
 SOURCE = "data.fingerprint"
 METHOD = "method.name"  # a preset is no setting, so its experiments have this only if it is to be shown
+UNSWEPT = "flight_settings"  # in the W&B config of a sweep's trial: all settings, as a sweep replaces those it draws
 # Entries of the summary.
 DIRECTIONS = "directions"  # by key, 1 or -1, for the metrics that declared whether more is better
 CLIENT_NAMES = "client_names"  # by id, if the clients have any
