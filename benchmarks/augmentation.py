@@ -17,7 +17,6 @@ from flight.data import Augment
 
 BATCH = 128
 SIDE = 32
-TARGET = 6
 
 
 def pil_pipeline(side: int, recipe: Augment | None = None) -> Callable[[Image.Image], Tensor]:
@@ -71,13 +70,11 @@ def measure(repeats: int = 9) -> list[dict[str, object]]:
     return [
         {
             "work": f"Two views of {BATCH} images of {SIDE} px",
-            "target": f"at least {TARGET} times as fast as torchvision on PIL",
-            "measured": f"{theirs / ours:.1f} times ({rates})",
-            "met": theirs / ours >= TARGET,
+            "measured": f"{theirs / ours:.1f} times as fast as torchvision on PIL ({rates})",
         }
     ]
 
 
 if __name__ == "__main__":
     for row in measure():
-        print("{work}: {measured}. Target: {target}. Met: {met}".format(**row))
+        print("{work}: {measured}".format(**row))

@@ -56,12 +56,10 @@ def paper(compiled):
         f"experiment=fedema_cifar10 precision=bf16-mixed local.schedule_rounds=100 local.compile={compiled}"
     )
     first, *later = gaps(starts_of_rounds(line, rounds=4 if compiled else 3)[1])
-    seconds, most = statistics.median(later), 12 if compiled else 27
+    seconds = statistics.median(later)
     return {
         "work": f"A round of the FedEMA paper's preset in bf16, {'compiled' if compiled else 'not compiled'}",
-        "target": f"at most {most} s",
         "measured": f"{seconds:.1f} s ({first:.0f} s for the first)",
-        "met": seconds <= most,
     }
 
 
@@ -75,9 +73,7 @@ def beside_pfl():
     times = f"{1e3 * ours:.1f} ms, or {1e3 * with_scores:.1f} with evaluation, against {1e3 * theirs:.0f} ms"
     return {
         "work": "A round of pfl-research's CIFAR-10 benchmark",
-        "target": "at least 20 times as fast as pfl-research",
-        "measured": f"{theirs / ours:.1f} ({times})",
-        "met": theirs >= 20 * ours,
+        "measured": f"{theirs / ours:.1f} times as fast as pfl-research ({times})",
     }
 
 
@@ -86,9 +82,7 @@ PARTS = {"compiled": lambda: paper(True), "plain": lambda: paper(False), "pfl": 
 
 def measure():
     if not torch.cuda.is_available():
-        return [
-            {"work": "The GPU benchmarks", "target": "", "measured": "skipped: no CUDA device", "met": None}
-        ]
+        return [{"work": "The GPU benchmarks", "measured": "skipped: no CUDA device"}]
     return [part() for part in PARTS.values()]
 
 

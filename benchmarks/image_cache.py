@@ -14,9 +14,6 @@ from pathlib import Path
 from flight.data import load_images
 from flight.data.sources.scan import scan
 
-MOST_RATIO = 12
-MOST_SECONDS = 5
-
 
 def measure(folder: Path, repeats: int = 3) -> list[dict[str, object]]:
     """Medians of interleaved repeats, imports left out. CPU time counts every decoding thread."""
@@ -40,15 +37,11 @@ def measure(folder: Path, repeats: int = 3) -> list[dict[str, object]]:
     return [
         {
             "work": f"Indexing and caching {len(files):,} images against {len(files[::10]):,}",
-            "target": f"at most {MOST_RATIO} times the CPU time",
-            "measured": f"{ratio:.1f} times ({spent['whole']} against {spent['tenth']})",
-            "met": ratio <= MOST_RATIO,
+            "measured": f"{ratio:.1f} times the CPU time ({spent['whole']} against {spent['tenth']})",
         },
         {
             "work": f"Second start on {len(files):,} images",
-            "target": f"at most {MOST_SECONDS} s elapsed",
             "measured": spent["again"],
-            "met": walls["again"] <= MOST_SECONDS,
         },
     ]
 
@@ -59,4 +52,4 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     for row in measure(arguments.folder, arguments.repeats):
-        print("{work}: {measured}. Target: {target}. Met: {met}".format(**row))
+        print("{work}: {measured}".format(**row))

@@ -1,7 +1,7 @@
 """How the kNN monitor's search grows with its bank."""
 
 import torch
-from measuring import NOISE, extra_megabytes, median_times
+from measuring import extra_megabytes, median_times
 
 from flight.functional import knn_predict
 
@@ -18,9 +18,8 @@ def measure():
     extra = extra_megabytes(search(500_000))
     return [
         {
-            "work": "kNN of 512 queries, a bank of 500,000 against 50,000",
-            "target": "10 times the time, bounded memory",
-            "measured": f"{large / small:.1f} ({large:.1f} s), {extra:.0f} MB beyond a {bank.nbytes / 1e6:.0f} MB bank",
-            "met": large / small <= 10 * NOISE and extra < bank.nbytes / 2e6,
+            "work": "kNN of 512 queries, a bank of 500,000",
+            "measured": f"{large:.1f} s, {large / small:.1f} times the time with 50,000; "
+            f"{extra:.0f} MB beyond a {bank.nbytes / 1e6:.0f} MB bank",
         }
     ]

@@ -6,8 +6,6 @@ import statistics
 import time
 from pathlib import Path
 
-NOISE = 1.25  # how far a ratio of times may exceed the ratio of the arithmetic
-
 
 def median_times(*works, repeats):
     """The median CPU seconds of each piece of work, over interleaved repeats."""

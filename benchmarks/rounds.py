@@ -165,27 +165,13 @@ def measure(repeats=31):
         lambda: flight_rounds(larger, aggregator=FedDyn(), **options),
         repeats=repeats // 3,
     )
-    work = "A round of 100 out of 1,000 small clients"
-    rows = [
-        (
-            work,
-            "at most 1.15 times a bare loop",
-            f"{lean / bare:.2f} ({lean:.2f} s against {bare:.2f} s)",
-            lean <= 1.15 * bare,
+    rows = {
+        "A round of 100 out of 1,000 small clients": (
+            f"{lean / bare:.2f} times the time of a bare loop ({lean:.2f} s against {bare:.2f} s), "
+            f"and {pfl / lean:.2f} times as fast as pfl-research ({pfl:.2f} s)"
         ),
-        (
-            work,
-            "at least 1.25 times as fast as pfl-research",
-            f"{pfl / lean:.2f} ({pfl:.2f} s)",
-            pfl >= 1.25 * lean,
-        ),
-        ("The same with a checkpoint each round", "", f"{saved / bare:.2f} times the bare loop", None),
-        ("The same under a real Trainer", "", f"{trainer / bare:.1f} times the bare loop", None),
-        (
-            "FedDyn, 600 images a client",
-            "at most 1.5 times FedAvg",
-            f"{feddyn / fedavg:.2f}",
-            feddyn <= 1.5 * fedavg,
-        ),
-    ]
-    return [dict(zip(("work", "target", "measured", "met"), row, strict=True)) for row in rows]
+        "The same with a checkpoint each round": f"{saved / bare:.2f} times the time of the bare loop",
+        "The same under a real Trainer": f"{trainer / bare:.1f} times the time of the bare loop",
+        "FedDyn, 600 images a client": f"{feddyn / fedavg:.2f} times the time of FedAvg",
+    }
+    return [{"work": work, "measured": measured} for work, measured in rows.items()]

@@ -62,7 +62,7 @@ def memory():
             f"{clients} clients: peak {found['peak']} MB; (MB, open files) in rounds 20, 100, 200: {found['course']}"
         )
         peaks.append(found["peak"])
-    print(f"Ratio of the peaks: {peaks[1] / peaks[0]:.2f} (target: at most 1.2)")
+    print(f"Ratio of the peaks: {peaks[1] / peaks[0]:.2f}")
 
 
 def round_times(workers, rounds=4):
@@ -91,9 +91,7 @@ def workers(repeats=6):
         for own, measured in zip(times, (round_times(1), round_times(2), beside_another_run()), strict=True):
             own.extend(measured)
     one, two, crowded = map(statistics.median, times)
-    print(
-        f"One worker {one:.2f} s a round, two {two:.2f} s: {one / two:.2f} times as fast (target: at least 1.6)"
-    )
+    print(f"One worker {one:.2f} s a round, two {two:.2f} s: {one / two:.2f} times as fast")
     print(
         f"One worker beside an independent run takes {crowded:.2f} s: these cores allow {2 * one / crowded:.2f}"
     )

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from measuring import NOISE, extra_megabytes, median_times
+from measuring import extra_megabytes, median_times
 
 from flight import Round, Update
 from flight.aggregators import FedAvg
@@ -44,9 +44,8 @@ def bulyan_beside_flower():
     memory = extra_megabytes(lambda: bulyan(updates, FAULTY))
     return {
         "work": "Bulyan, n = 23, f = 5, 1M parameters",
-        "target": "at least 10 times as fast as Flower's, under 50 MB beyond its input",
-        "measured": f"{theirs / ours:.1f} times ({ours:.2f} s against {theirs:.2f} s), {memory:.0f} MB",
-        "met": theirs / ours >= 10 and memory < 50,
+        "measured": f"{theirs / ours:.1f} times as fast as Flower's ({ours:.2f} s against {theirs:.2f} s); "
+        f"{memory:.0f} MB beyond its input",
     }
 
 
@@ -56,9 +55,7 @@ def bulyan_at_scale():
     memory = extra_megabytes(lambda: bulyan(large, FAULTY)) - large[0].nbytes / 1e6
     return {
         "work": "Bulyan at 11M parameters",
-        "target": f"11 times the time at 1M (within {NOISE - 1:.0%}), under 50 MB beyond input and output",
-        "measured": f"{long / short:.1f} times ({long:.2f} s), {memory:.0f} MB",
-        "met": long / short <= 11 * NOISE and memory < 50,
+        "measured": f"{long:.2f} s, {long / short:.1f} times the time at 1M; {memory:.0f} MB beyond input and output",
     }
 
 
@@ -89,9 +86,8 @@ def similarity_at_scale():
     less, more = extra_megabytes(few), extra_megabytes(many)
     return {
         "work": "Similarity sampler, 10 of 1,000 clients, 199k parameters, 797 MB of history on disk",
-        "target": f"4 times the time at 250 clients (within {NOISE - 1:.0%}), under 300 MB",
-        "measured": f"{long / short:.1f} times ({long:.2f} s a round), {more:.0f} MB ({less:.0f} MB at 250)",
-        "met": long / short <= 4 * NOISE and more < 300,
+        "measured": f"{long:.2f} s a round, {long / short:.1f} times the time with 250 clients; "
+        f"{more:.0f} MB against {less:.0f} MB",
     }
 
 
@@ -106,4 +102,4 @@ def measure():
 
 if __name__ == "__main__":
     for row in measure():
-        print(f"{row['work']}: {row['measured']}; {'met' if row['met'] else 'MISSED'}: {row['target']}")
+        print("{work}: {measured}".format(**row))

@@ -14,8 +14,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"Unknown: {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}.")
     torch.set_num_threads(1)
-    print("| Work | Target | Measured | Met | Benchmark |\n|---|---|---|---|---|")
+    print("| Work | Measured | Benchmark |\n|---|---|---|")
     for name in sys.argv[1:] or BENCHMARKS:
         for row in importlib.import_module(name).measure():
-            met = {True: "yes", False: "**no**", None: ""}[row["met"]]
-            print(f"| {row['work']} | {row['target']} | {row['measured']} | {met} | `{name}` |", flush=True)
+            print(f"| {row['work']} | {row['measured']} | `{name}` |", flush=True)

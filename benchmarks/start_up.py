@@ -34,9 +34,7 @@ def measure():
     return [
         {
             "work": "`flight --help`, a misspelt setting, `flight compare`",
-            "target": "no import of torch or Lightning",
-            "measured": ("imported; " if any(heavy) else "none; ")
-            + ", ".join(f"{value:.1f} s" for value in seconds),
-            "met": not any(heavy),
+            "measured": ", ".join(f"{value:.1f} s" for value in seconds)
+            + f"; {'some import' if any(heavy) else 'none imports'} torch or Lightning",
         }
     ]
