@@ -2,14 +2,14 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from lightning import LightningModule
 from torch import nn
 
-from flight.core import Run
+from flight.core import Plan, Run, Weights
 from flight.core.codec import copy_to
 from flight.core.rule import overrides
 from flight.core.run import loaded
@@ -28,6 +28,10 @@ def models_unwanted() -> Iterator[None]:
         yield
     finally:
         _wanted.reset(token)
+
+
+def models_wanted() -> bool:
+    return _wanted.get()
 
 
 class FinalModels:
@@ -56,8 +60,7 @@ class FinalModels:
         self._global = run.evaluated_model() if plan.has_global else None
         self._common = {} if apart else copy_to(dict(run.evaluated_weights(None)), "cpu")
         self._untrained = plan.new_model if plan.same_model else None  # which copies flight's own module
-        has_extra = any(overrides(layer, nn.Module, "get_extra_state") for layer in plan.model.modules())
-        self._alike = not has_extra and named_tensors(plan.model).keys() <= {*self._common, *plan.frozen}
+        self._alike = _have_nothing_else(plan, self._common)
         for client in range(plan.clients):
             if not plan.same_model:
                 self._shelf.put(client, run.evaluated_model(client))
@@ -81,3 +84,29 @@ class FinalModels:
             return loaded(self._untrained(client), self._common, {})
         own, extra = self._shelf.get(client)
         return loaded(self._untrained(client), {**own, **self._common}, extra)
+
+
+class InterruptedModels:
+    """The global model after the last completed round. The clients' own state may be of the next, so it is not used."""
+
+    def __init__(self, run: Run, weights: Weights | None) -> None:
+        plan, self._untrained = run.plan, run.plan.new_model
+        self._common = {} if weights is None else copy_to(dict(weights), "cpu")
+        self.model = None if weights is None else loaded(plan.new_model(0), self._common, {})
+        self._alike = plan.same_model and not plan.personal and _have_nothing_else(plan, self._common)
+        self._remedy = (
+            f"Federation.fit(rounds={max(len(run.rows) - 1, 0)}) reads them from {run.folder}, and trains nothing."
+            if run.folder
+            else "Give the Federation an `output`, which keeps them after every round."
+        )
+
+    def client_model(self, client: int) -> LightningModule:
+        if not self._alike:
+            raise RunError(f"The result of an interrupted run lacks the clients' own models. {self._remedy}")
+        return loaded(self._untrained(client), self._common, {})
+
+
+def _have_nothing_else(plan: Plan, common: Collection[str]) -> bool:
+    """Whether the clients' models consist of the common tensors alone."""
+    has_extra = any(overrides(layer, nn.Module, "get_extra_state") for layer in plan.model.modules())
+    return not has_extra and named_tensors(plan.model).keys() <= {*common, *plan.frozen}
