@@ -27,6 +27,7 @@ from flight.server.arguments import Arguments
 from flight.server.final_models import FinalModels
 from flight.server.frozen import FrozenHint, OneBase, StaysFrozen
 from flight.server.guard import Guard
+from flight.server.interruption import PartialResult
 from flight.server.provenance import Provenance
 from flight.server.publishing import Publisher
 from flight.server.result import Result
@@ -47,6 +48,7 @@ class Fitting:
         self.given, self.rounds, self.overwrite, self.ranks = given, rounds, overwrite, find_ranks()
         self._drop_replaced: Callable[[], None] = lambda: None
         self._ending = ExitStack()
+        self._partial = PartialResult()
         if self.ranks.size > 1 and given.workers not in (1, self.ranks.size):
             raise SetupError(
                 f"workers={given.workers}, but {self.ranks.launcher} started {self.ranks.size}. Leave workers unset."
@@ -68,6 +70,7 @@ class Fitting:
 
     def complete(self) -> Result:
         with (
+            self._partial.attached(),
             signals.handled(),
             self.given.hardware.applied(self.device),
             joined(self.ranks) as links,
@@ -159,6 +162,7 @@ class Fitting:
                 self.loggers.catch_up(run)
                 return Result(run, FinalModels(run), was_finished=True)
             stack.callback(self.provenance.note_drift)
+        self._partial.follow(run)
         check_disk(run.plan, given.output, given.cache_bytes)
         self.guard = Guard(run, self.engine.brief, spawns=given.workers > 1, launched=links is not None)
         with self._recorded(run, archive), ExitStack() as workers:
@@ -217,6 +221,7 @@ class Fitting:
                 publisher.publish_scores(loop.score_last())
             while not run.done:
                 signals.check()
+                self._partial.before_round()
                 publisher.publish(round := loop.play())
                 if round.number and round.evaluated:  # every part has had its chance to refuse
                     self._drop_replaced()
