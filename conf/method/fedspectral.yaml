@@ -1,0 +1,5 @@
+# @package _global_
+# The spectral contrastive loss under FedAvg.
+defaults:
+  - override /model: spectral
+  - override /update: replace

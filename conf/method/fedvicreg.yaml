@@ -1,0 +1,5 @@
+# @package _global_
+# VICReg under FedAvg.
+defaults:
+  - override /model: vicreg
+  - override /update: replace
