@@ -85,6 +85,19 @@ def costs(key: str, title: str, target: float, sign: int, runs: Sequence[Record]
     ]
 
 
+def totals() -> list[Measure]:
+    """The traffic of the whole run, and the time of its rounds without their evaluations."""
+
+    def megabytes(run: Record) -> Reading:
+        return _score(number(run.last.get("bytes/total")) / 1e6) if run.round else 0.0
+
+    def seconds(run: Record) -> Reading:
+        rounds = range(1, (run.round or 0) + 1)
+        return _score(math.fsum(number(run.rows.get(index, {}).get("time/round")) for index in rounds))
+
+    return [Measure("MB in all", megabytes, None), Measure("training seconds in all", seconds, None)]
+
+
 def evaluations(key: str, title: str, runs: Sequence[Record]) -> list[Measure]:
     """One measure for each distinct way in which `key` was evaluated, so that no mean mixes two."""
     found = {

@@ -12,6 +12,7 @@ from flight.analysis import metrics as naming
 from flight.analysis.directions import Directions
 from flight.analysis.experiments import group
 from flight.analysis.labels import Labels, order
+from flight.analysis.measures import totals
 from flight.analysis.selection import select
 from flight.analysis.table import Table
 from flight.analysis.tabulate import choose_measures, tabulate
@@ -135,6 +136,7 @@ class Runs:
         best: str | None = None,
         target: float | None = None,
         modes: Mapping[str, str] | None = None,
+        costs: bool = False,
     ) -> Table:
         """Summarise each experiment over its finished seeds.
 
@@ -142,10 +144,12 @@ class Runs:
         of the round with the `best` validation metric. `columns` names a setting to spread across the
         table. `target` adds the rounds and traffic that the first per-round metric took to reach it.
         `modes` says "max" or "min" for a metric whose name does not tell whether more is better.
+        `costs` adds the megabytes sent and the seconds of training, both over the whole run.
         """
         runs = self if metrics else self._by_default()
         labels, directions = runs._labels(columns), Directions(runs._experiments, modes)
         chosen, notes = choose_measures(labels, metrics, last, round, best, target, directions)
+        chosen += totals() if costs else []
         return tabulate(labels, chosen, columns, self.notes + notes, directions)
 
     def plot(

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SCORE",
         help="add the rounds, megabytes and simulated time needed to reach SCORE",
     )
+    add("--costs", action="store_true", help="add each whole run's megabytes and seconds of training")
     add(
         "--mode",
         action="append",
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
         best=args.best,
         target=args.target,
         modes=modes,
+        costs=args.costs,
     )
     if args.format == "csv":
         text = table.csv(args.digits)

@@ -8,6 +8,7 @@ import pytest
 
 from flight import SetupError
 from flight.analysis import read_runs
+from flight.cli import main
 from tests.made_up_runs import write_run, write_seeds
 
 AWKWARD = ["=1+1", "50%_a&b#c", "[x]{y}$z$", r"\input{x}~^", "*α ≥ é|<", "007"]
@@ -76,6 +77,21 @@ def test_rounds_and_megabytes_to_a_target(tmp_path):
     runs = read_runs(tmp_path)
     assert only(runs.table(target=50)) == [65, 2, 4]
     assert "– (n=1, 1 never reached it)" in runs.table(target=65).markdown()
+
+
+def test_costs_are_those_of_the_whole_run(tmp_path, capsys):
+    write_run(tmp_path / "a", [10, 50, 70], extra={"time/round": [..., 1.5, 2], "time/evaluation": [9, 9, 9]})
+    write_run(tmp_path / "b", [10, 20, 60], seed=1, extra={"time/round": [..., 3, 4.5]})
+    assert only(read_runs(tmp_path).table(round=1, costs=True)) == [35, 4, 5.5]
+    assert main(["compare", str(tmp_path), "--costs"]) == 0
+    assert "| 4.00 ± 0.00 (n=2) | 5.50 ± 2.83 (n=2)" in capsys.readouterr().out
+
+
+def test_an_untrained_run_costs_nothing_and_a_lost_round_is_no_saving(tmp_path):
+    write_run(tmp_path / "untrained", [10])
+    write_run(tmp_path / "gap", [10, 20, 60], extra={"time/round": [..., ..., 4.5]})
+    assert only(read_runs(tmp_path / "untrained").table(costs=True)) == [10, 0, 0]
+    assert "– (n=0, 1 without a score)" in read_runs(tmp_path / "gap").table(costs=True).markdown()
 
 
 def test_a_loss_reaches_its_target_from_above(tmp_path):
