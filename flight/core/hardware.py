@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from flight.errors import SetupError, check_choice, check_count
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+# The parts of `torch.backends` that have an `fp32_precision`, from torch 2.9 on.
+_OPERATIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
 
 
 @dataclass(frozen=True)
@@ -77,16 +80,31 @@ def free_bytes(device: torch.device) -> int:
 
 def numerics() -> dict[str, Any]:
     """The settings of torch that a user's script may have changed, and that every worker must share."""
-    return {
-        "matmul_precision": torch.get_float32_matmul_precision(),
-        "cudnn_tf32": torch.backends.cudnn.allow_tf32,
-        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-    }
+    return {**_float32_settings(), "default_dtype": str(torch.get_default_dtype()).removeprefix("torch.")}
+
+
+def _float32_settings() -> dict[str, Any]:
+    """In torch's older terms, which every version and every stored run has, unless only the newer ones can tell."""
+    newer = _OPERATIONS if hasattr(torch.backends, "fp32_precision") else ()
+    precisions = {name: attrgetter(name)(torch.backends).fp32_precision for name in newer}
+    if not {precisions.get("mkldnn.conv"), precisions.get("mkldnn.rnn")} & {"tf32", "bf16"}:
+        with suppress(RuntimeError):  # each older getter raises if a newer setting contradicts it
+            _ = torch.backends.cuda.matmul.allow_tf32
+            return {
+                "matmul_precision": torch.get_float32_matmul_precision(),
+                "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+            }
+    return {"fp32_precision": precisions}
 
 
 def set_numerics(settings: dict[str, Any]) -> None:
-    torch.set_float32_matmul_precision(settings["matmul_precision"])
-    torch.backends.cudnn.allow_tf32 = settings["cudnn_tf32"]
+    """Give a new process the settings that `numerics` found in another."""
+    if "fp32_precision" in settings:
+        for name, precision in settings["fp32_precision"].items():
+            attrgetter(name)(torch.backends).fp32_precision = precision
+    else:
+        torch.set_float32_matmul_precision(settings["matmul_precision"])
+        torch.backends.cudnn.allow_tf32 = settings["cudnn_tf32"]
     torch.set_default_dtype(getattr(torch, settings["default_dtype"]))
 
 
