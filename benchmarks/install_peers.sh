@@ -7,6 +7,6 @@ cd "$(dirname "$0")/.."
 test -x .venv-bench/bin/python || "$python" -m venv --without-pip .venv-bench
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 printf '%s\n' "$("$python" -c "$packages")" "$PWD" > "$(.venv-bench/bin/python -c "$packages")/main.pth"
-peers='import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["bench"])'
+peers='from importlib.metadata import requires; print(*(r.split(";")[0] for r in requires("flight") if "bench" in r))'
 # shellcheck disable=SC2046
 .venv-bench/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts $("$python" -c "$peers")

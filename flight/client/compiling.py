@@ -25,7 +25,7 @@ def compile_model(model: nn.Module, batch_size: int) -> None:
 
 def _for_full_batches(plain: Callable[..., Any], batch_size: int) -> Callable[..., Any]:
     """What the compiler makes of a call must not depend on the calls before it, or a restart would change bits."""
-    settings = torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
+    settings = torch._dynamo.config.patch(automatic_dynamic_shapes=False, cache_size_limit=256)
     compiled = settings(torch.compile(plain))
 
     def call(inputs: Tensor, *rest: Any) -> Any:

@@ -4,12 +4,14 @@ It is read from the live objects, so it needs no source file, and it is what run
 """
 
 import dis
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cache, lru_cache
+from itertools import zip_longest
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -20,6 +22,14 @@ from torch import Tensor
 _ABSENT = object()
 _LAYOUT = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "RESUME"})
 _SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_SMALL_INT": "LOAD_CONST"}
+# Python 3.10 has a step for each operator, where later versions have BINARY_OP with the operator's sign.
+_SIGNS = """ADD + SUBTRACT - MULTIPLY * TRUE_DIVIDE / FLOOR_DIVIDE // MODULO % POWER ** MATRIX_MULTIPLY @
+LSHIFT << RSHIFT >> AND & OR | XOR ^""".split()
+_OPERATORS = {
+    f"{kind}_{name}": sign + suffix
+    for name, sign in zip(_SIGNS[::2], _SIGNS[1::2], strict=True)
+    for kind, suffix in (("BINARY", ""), ("INPLACE", "="))
+}
 
 
 def package_of(thing: type | FunctionType) -> str:
@@ -44,6 +54,11 @@ def is_library(package: str) -> bool:
     return package == "flight" or bool(installed) or Path(place).is_relative_to(sysconfig.get_path("stdlib"))
 
 
+def is_local(function: FunctionType) -> bool:
+    """Whether a function is a lambda or was written inside another, whatever name a decorator has given it."""
+    return bool(function.__code__.co_flags & inspect.CO_NESTED) or function.__code__.co_name == "<lambda>"
+
+
 def is_constant(value: Any) -> bool:
     """Whether a value that code reads from outside itself looks like a setting, and not like a working store."""
     if isinstance(value, tuple | list | frozenset):
@@ -62,17 +77,27 @@ def steps(code: CodeType) -> tuple[tuple[str, Any], ...]:
         position[each.offset] = count
         count += each.opname not in _LAYOUT
     found: list[tuple[str, Any]] = []
-    for each in (each for each in every if each.opname not in _LAYOUT):
+    kept = [each for each in every if each.opname not in _LAYOUT]
+    for each, following in zip_longest(kept, kept[1:]):
         name = _SAME_AS.get(each.opname, each.opname)
         if isinstance(each.argval, CodeType):
             found += steps(each.argval)
-        elif each.opcode in dis.hasjrel:
+        elif name == "LOAD_CONST" and _tells_place(following):
+            continue
+        elif name in _OPERATORS:
+            found.append(("BINARY_OP", _OPERATORS[name]))
+        elif each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
             found.append((name, position.get(each.argval)))
         elif name == "KW_NAMES":
             found.append(("LOAD_CONST", code.co_consts[each.arg or 0]))
         else:
             found.append((name, each.argrepr if name == "BINARY_OP" else each.argval))
     return tuple(found)
+
+
+def _tells_place(step: dis.Instruction | None) -> bool:
+    """Whether a step takes the full name of a function (Python 3.10) or the line of a class (3.13)."""
+    return step is not None and (step.opname == "MAKE_FUNCTION" or step.argval == "__firstlineno__")
 
 
 def closure(function: FunctionType) -> dict[str, Any]:

@@ -256,7 +256,7 @@ def _bound_to(function: FunctionType) -> dict[str, Any]:
     library = code.is_library(code.package_of(function))
     published = getattr(sys.modules.get(function.__module__), function.__name__, None) is function
     wraps_own = not code.is_library(str(function.__module__).partition(".")[0])
-    if library and not wraps_own and (published or "<" not in function.__code__.co_qualname):
+    if library and not wraps_own and (published or not code.is_local(function)):
         return {}
     read = {} if library else {name: value for name, value in code.reads(function) if code.is_constant(value)}
     enclosed = {name: value for name, value in code.closure(function).items() if name != "__class__"}

@@ -1,7 +1,9 @@
 """Refuses a run whose results would depend on its workers or on a restart, through state that nobody declared."""
 
 import warnings
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from flight.core import Callback, Round, Run
 from flight.core.usercode.carrying import REMEDY, RESTARTS, WORKERS, Watch, finding, refusal

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+
+from typing_extensions import Self
 
 from flight.core import Callback, Round, Run, Update, signals
 from flight.core.rule import overrides

@@ -132,7 +132,7 @@ def _object(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, GeneratorType):
         frame = value.gi_frame
-        return [] if frame is None else [frame.f_lasti, frame.f_locals]
+        return [] if frame is None else [frame.f_lasti, dict(frame.f_locals)]
     if is_own(type(value)):
         return []
     if isinstance(value, itertools.cycle):  # it does not show where it is, so it counts as changed
