@@ -30,46 +30,65 @@ from flight.workers.ranks import find_ranks
 
 @typed
 class Federation:
-    """Clients that train one kind of module together.
+    """A federated experiment: clients with data of their own, which train one kind of module together.
+
+    In each round a sampler draws some clients, each trains the shared weights on its own data, and an aggregator
+    combines their updates into the next weights.
+
+    ```python
+    federation = Federation(model, datasets, test_data=test, output="runs/mine")
+    result = federation.fit(rounds=10)
+    ```
 
     Args:
-        model: Any LightningModule, which is copied and never changed; or a function from a client's id to its
-            module, which is called with torch seeded from `seed`.
-        datasets: Each client's training data: a map-style data set, a DataLoader, or a LightningDataModule, which also
-            brings its validation and test loaders. Any of the scored sets below may be one of these too.
-        aggregator: By default FedAvg.
-        sampler: By default uniform, without repeats.
-        rules: Client rules, applied in this order and before those that callbacks supply.
-        callbacks: Simulated faults, monitors, trackers and early stopping.
-        clients_per_round: A count, or as a float a fraction. By default all.
-        local: A visit's budget, schedule and loop. By default one epoch.
-        test_data: Scored as `test/...`, by the global model or else by every client's. The sets of a dict are
-            pooled, and each is also scored as `site/<name>/test/...`, except one under None.
-        client_test_data: Instead of `test_data`, a set for each client.
-        validation_data: A hold-out for each client, scored as `val/...`.
-        knn_data: (bank, queries) of labelled examples, scored as `knn/top1` on the module's `encode`.
-        evaluate_every: Rounds between evaluations. The first and the last round always have one.
-        non_finite: Whether an update with NaN or infinity should "stop" the run, or whether to "exclude" it.
-            "auto" excludes only if a callback expects faults.
-        seed: Decides sampling, shuffling, augmentation and dropout.
-        output: The run folder. If it holds this run already, `fit` continues it. None keeps nothing.
-        workers: Processes on this machine. Under torchrun or srun the ranks are the workers.
-        threads: CPU threads for each worker. Results depend on it, but not on `workers`.
-        accelerator: "auto" (CUDA if there is any, else the CPU), "cpu", "gpu", "cuda" or "mps".
-        precision: "32-true", "bf16-mixed" or "16-mixed".
-        deterministic: On CUDA, ask for repeatable kernels, which are slower. torch warns where it has none.
-        cache_mb: Client state held in memory; the rest lies on disk. A GPU holds some besides.
-        progress: Show a progress bar or, without a terminal, a line for each round.
-        config: Further settings that define the experiment, such as how you partitioned the data. They are
-            recorded, compared on resuming, and used by `compare`.
-        unseen_data: An (adaptation set, test set) for each client that takes no part, in a list or in a dict by
-            name. They are scored as `unseen/...`. Only a personal rule needs the adaptation set, which may be None.
-        client_names: A name for each client, such as its site's, for metrics and tables.
+        model: Any LightningModule, which flight copies and never changes. If clients need different modules, give a
+            function from a client's id to its module, which is called with torch seeded from `seed`.
+        datasets: A list with each client's training data, whose place in the list is the client's id. An entry is a
+            map-style data set, a DataLoader, or a LightningDataModule, which also brings its validation and test
+            loaders. The sets that are scored may take any of these forms too.
+        aggregator: What combines the clients' updates. By default it is `FedAvg`.
+        sampler: What draws each round's clients. By default it is `Uniform`.
+        rules: Client rules, which change how every client trains. They act in this order, and before those that
+            callbacks supply.
+        callbacks: Code that runs on the server, such as simulated faults, monitors, trackers and early stopping.
+        clients_per_round: How many clients train in a round. An int is a count and a float is a fraction, so 1 is one
+            client and 1.0 is all. By default all train.
+        local: How a client trains in one visit. By default it makes one pass over its data.
+        test_data: A test set, which gives the metrics `test/...`. It scores the global model or, if clients have
+            their own, each of those. If it is a dict of sets by site, they are pooled, and each is also scored as
+            `site/<name>/test/...`, except one under the key None.
+        client_test_data: A test set for each client, instead of `test_data`.
+        validation_data: A held-out set for each client, which gives the metrics `val/...`.
+        knn_data: A pair of labelled sets, (bank, queries), which gives the metric `knn/top1`. Each query is
+            classified by its nearest neighbours in the bank, on the features from the module's `encode`.
+        evaluate_every: The number of rounds from one evaluation to the next. Round 0 and the last round are always
+            evaluated.
+        non_finite: What an update with NaN or infinity does. "stop" ends the run with an error, and "exclude" leaves
+            the update out. "auto" excludes if a callback expects faults, and otherwise stops.
+        seed: The seed of sampling, shuffling, augmentation and dropout. A module that you built keeps the initial
+            weights that it has.
+        output: The run folder, for metrics, checkpoints and final weights. If it already holds this run, `fit`
+            continues it. With None, nothing is kept on disk.
+        workers: The number of processes on this machine that share a round's clients. Under torchrun or srun, leave
+            it alone: the ranks are the workers.
+        threads: The number of CPU threads for each worker. Results depend on it by rounding, but not on `workers`.
+        accelerator: Where to train: "cpu", "gpu", "cuda" or "mps". "auto" is CUDA if there is any, else the CPU.
+        precision: The precision of training: "32-true", "bf16-mixed" or "16-mixed".
+        deterministic: Whether to ask CUDA for repeatable kernels, which are slower. torch warns where it has none.
+        cache_mb: How many megabytes of the clients' state are held in memory. The rest lies on disk, and a GPU holds
+            some besides.
+        progress: Whether to show a progress bar or, without a terminal, a line for each round.
+        config: Further settings that define the experiment, such as how you partitioned the data. They are recorded
+            in the run folder, must be the same when the run is continued, and tell runs apart in tables.
+        unseen_data: Data of clients that never train, which give the metrics `unseen/...`. Give a pair of (adaptation
+            set, test set) for each, in a list or in a dict by name. The adaptation set may be None, unless a personal
+            rule trains on it or an encoder needs it as its kNN bank.
+        client_names: A name for each client, such as that of its site, for metrics and tables.
         class_names: A name for each class, from label 0, for the confusion matrix.
-        loggers: Lightning's loggers, such as a `CSVLogger`. Each gets every round's numbers once, with the
-            round as the step.
-        send_frozen: If false, parameters that need no gradient are neither sent nor counted, and a change to
-            one is an error. The results are the same.
+        loggers: Loggers of Lightning, such as a `CSVLogger`. Each gets every round's numbers once, with the round as
+            the step.
+        send_frozen: If false, parameters that need no gradient are neither sent nor counted as traffic, and a change
+            to one is an error. The results are the same.
     """
 
     def __init__(
@@ -175,18 +194,31 @@ class Federation:
         )
 
     def fit(self, rounds: int, overwrite: bool = False) -> Result:
-        """Train until `rounds` rounds are done in all, counting those that `output` holds already.
+        """Train the clients, or continue the run that `output` holds, and return the result.
 
         Args:
-            rounds: With 0, the untrained module is only scored.
-            overwrite: Replace the run in `output` instead of continuing it. That run is kept if this one is
-                refused, and continued if Slurm or torchrun has restarted the job.
+            rounds: The number of rounds to reach, counting those that `output` holds already. With 0, the untrained
+                module is only scored.
+            overwrite: Whether to replace the run in `output` instead of continuing it. That run is kept if this one
+                is refused, and is continued all the same if Slurm or torchrun has restarted the job.
+
+        Raises:
+            SetupError: The parts do not fit each other, or `output` holds a different run.
+            RunError: The run cannot go on, for instance because an update holds NaN.
+            Interrupted: A signal stopped the run. Its `result` holds the rounds that were completed.
         """
         check_rounds(rounds, self._may_stop)
         check_flag("overwrite", overwrite)
         return Fitting(self._given, int(rounds), overwrite).complete()
 
     def check(self, rounds: int) -> Run:
-        """Make the start-up checks of `fit`, and return the run as it is before round 0. `output` is not touched."""
+        """Make the start-up checks of `fit` without training, and without touching `output`.
+
+        Args:
+            rounds: The number of rounds that you mean to give to `fit`.
+
+        Returns:
+            The run as it is before round 0. Its `plan` shows, for instance, which tensors are shared.
+        """
         check_rounds(rounds, self._may_stop)
         return Fitting(self._given, int(rounds)).prepare()

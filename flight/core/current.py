@@ -29,7 +29,12 @@ _current: ContextVar[Any] = ContextVar("current visit", default=None)
 
 
 def current_visit() -> CurrentVisit | None:
-    """The `client` and the `round` for which a module is being trained or scored. Outside a visit it is None."""
+    """Tell a module, in its own steps and hooks, for which client and round it is being trained or scored.
+
+    Returns:
+        A named pair of `client` and `round`, or None outside a visit. `client` is None while the global model is
+        scored. Training starts in round 1, and round 0 only scores.
+    """
     return _current.get()
 
 

@@ -17,37 +17,46 @@ SCHEDULES = ("constant", "cosine", "linear", "exponential")
 @typed
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining:
-    """A visit's budget and loop. The optimiser comes from the module's `configure_optimizers`.
+    """How a client trains in one visit: for how long, on what batches, and in which loop.
+
+    The optimiser and its learning rate come from the module's `configure_optimizers`.
 
     Args:
-        epochs: Passes over the client's data, reshuffled each time. One, if neither this nor `steps` is set.
-        steps: Optimiser steps instead of epochs; the data are reshuffled whenever they run out.
-        batch_size: A client with fewer examples trains on one short batch.
-        drop_last: Drop an epoch's last, short batch. A last batch of one example is always dropped.
-        accumulate: Batches per optimiser step.
-        loop: "lightning" is a real Trainer. "lean" gives the same bits with less overhead, and so does "graph",
-            which replays each step as a CUDA graph. "auto" is "lean" if all parts have declared it safe.
-        schedule: Scales the module's learning rate. "cosine" and "exponential" are constant within a round;
-            "linear" rises over the first `warmup` of all steps and then falls to zero, step by step.
-            A function is given the number of rounds already done and returns the factor.
-        schedule_rounds: The schedule's length; by default the `rounds` with which the run first starts.
-        warmup: The rising share of a "linear" schedule.
-        decay: The factor per round of an "exponential" schedule.
-        clip_norm: Largest Euclidean norm of the gradient, client rules' terms included.
-        keep_optimizer: Keep each client's optimiser and scheduler state between its visits.
-        keep_statistics: Keep BatchNorm's running statistics with each client instead of aggregating them.
-        compile: Run the loss and the augmentation of a built-in image model, or else the module's children,
-            through `torch.compile`, once per process.
-        lanes: Clients that the "graph" loop trains side by side. It changes no bit. By default it follows from
-            the GPU's free memory.
-        stack: Train this many clients as one batched computation. Results depend on it by rounding, and by the
-            draws of random layers.
-        count: With "run", the module's `current_epoch`, `global_step`, `max_epochs`, `estimated_stepping_batches`
-            and schedulers run over all rounds. By default, or with "visit", they begin anew in each visit.
-        collate_fn: Makes a batch from a list of items, for every data set that is not given as a DataLoader.
-        loader_workers: Processes that read the training batches; with 0, the training process does. Each batch
-            then has a seed of its own, so that the number changes no bit. By default a loader's `num_workers`.
-        callbacks: Lightning's callbacks. Each visit's Trainer gets fresh copies.
+        epochs: The number of passes over the client's data, which are shuffled anew for each. If neither this nor
+            `steps` is set, a visit makes one pass.
+        steps: A number of optimiser steps, instead of `epochs`. The data are shuffled anew whenever they run out.
+        batch_size: The number of examples in a batch. A client with fewer trains on one short batch.
+        drop_last: Whether to drop an epoch's last batch if it is short. A last batch of one example is always
+            dropped.
+        accumulate: The number of batches whose gradients are accumulated for one optimiser step.
+        loop: What runs the training. "lightning" is a real Trainer. "lean" gives the same bits with less overhead,
+            and so does "graph", which replays each step as a CUDA graph. "auto" is "lean" if the module and all rules
+            have declared it safe, and otherwise "lightning".
+        schedule: How the module's learning rate is scaled as the run goes on. "constant" leaves it alone. "cosine"
+            and "exponential" lower it from round to round. "linear" raises it during the warm-up and then lowers it
+            to zero, step by step. A function is given the number of rounds done, and returns the factor.
+        schedule_rounds: The schedule's length in rounds. By default it is the `rounds` with which the run first
+            starts.
+        warmup: The share of all steps over which a "linear" schedule rises.
+        decay: The factor by which an "exponential" schedule multiplies the rate in each round.
+        clip_norm: The largest Euclidean norm of the gradient, with the client rules' terms. None does not clip.
+        keep_optimizer: Whether each client keeps the state of its optimiser and scheduler between its visits. By
+            default momentum and the like start empty in each visit.
+        keep_statistics: Whether each client keeps BatchNorm's running statistics, instead of sharing them.
+        compile: Whether to use `torch.compile`, once in each process. It compiles the loss and the augmentation of a
+            built-in image model, and the children of any other module.
+        lanes: The number of clients that the "graph" loop trains side by side. It changes no result. By default it
+            follows from the GPU's free memory.
+        stack: A number of clients to train as one batched computation, which suits small models. Results depend on it
+            by rounding, and by the draws of random layers.
+        count: With "run", the module's `current_epoch`, `global_step`, `max_epochs`, `estimated_stepping_batches` and
+            schedulers count over all rounds. By default, or with "visit", they begin anew in each visit.
+        collate_fn: A function that makes a batch from a list of items, for every data set that is not given as a
+            DataLoader.
+        loader_workers: The number of processes that read the training batches. With 0, the training process reads
+            them. Once this is set, each batch has a seed of its own, so that the number changes no result. By default
+            it is a DataLoader's own `num_workers`.
+        callbacks: Callbacks of Lightning, not of flight. Each visit's Trainer gets fresh copies of them.
     """
 
     epochs: int | None = None
@@ -133,22 +142,36 @@ class LocalTraining:
 
     @property
     def schedule_ends(self) -> bool:
-        """Whether the learning rate reaches zero after `schedule_rounds`."""
+        """Whether the learning rate reaches zero after `schedule_rounds`, so that a run cannot go on beyond them."""
         return self.schedule in ("cosine", "linear")
 
     def batches_in(self, data: Any) -> int:
-        """The batches in one epoch over a client's data."""
+        """Return the number of batches in one epoch.
+
+        Args:
+            data: A client's training data.
+        """
         if isinstance(data, Loaded):
             return data.batches
         full, rest = divmod(len(data), self.batch_size)
         return full + (not full or (rest > 1 and not self.drop_last))
 
     def planned_steps(self, data: Any) -> int:
-        """The optimiser steps in one visit to a client with these data."""
+        """Return the number of optimiser steps in one visit.
+
+        Args:
+            data: The training data of the client that is visited.
+        """
         return self.steps or (self.epochs or 1) * math.ceil(self.batches_in(data) / self.accumulate)
 
     def lr_factor(self, done: int, length: int, within: float = 0.0) -> float:
-        """The schedule's value after `done` of `length` rounds and the share `within` of a visit's steps."""
+        """Return the factor by which the schedule multiplies the module's learning rate.
+
+        Args:
+            done: The number of rounds that are complete.
+            length: The schedule's length in rounds.
+            within: The share of the present visit's steps that is done, from 0 to 1. Only "linear" reads it.
+        """
         if callable(self.schedule):
             return float(self.schedule(done))
         if self.schedule == "cosine":

@@ -33,24 +33,28 @@ class Job:
 
 @dataclass
 class Update:
-    """The result of one visit.
+    """What a client sends back after one visit.
 
-    Attributes:
+    Aggregators and callbacks receive updates. To change one on its way, yield a `dataclasses.replace` of it from
+    `transform_updates`. To test an aggregator, make some yourself.
+
+    Args:
         client: The client's id.
-        delta: Trained minus sent, laid out like `Weights.flat`.
-        buffers: The shared buffers and frozen parameters after training (values, not differences).
-        size: Examples that the client holds.
-        examples: Examples processed in this visit, repeats included.
-        metrics: `train/loss` and whatever the module and the rules logged.
+        delta: The trained parameters minus those that were sent, as one vector that is laid out like `Weights.flat`.
+        buffers: The shared buffers and frozen parameters after training, by name. These are values, not differences.
+        size: The number of training examples that the client holds.
+        examples: The number of examples that it processed in this visit, repeats included.
+        metrics: The visit's `train/loss`, and whatever else the module and the rules logged.
         state: The client's new state, on any device. It is stored only if the update is accepted.
         weight: The aggregation weight that the sampler gave this client.
-        faulty: Set by simulated faults, for logging. A robust rule must not decide by it.
+        faulty: Whether a simulated fault made this update. It is for logging, and a robust aggregator must not decide
+            by it.
         finite_state: Whether the tensors in `state` and `replies` are free of new NaNs and infinities.
-        norm: The length of `delta`, if the engine has measured it and found the whole update finite.
-        replies: What rules sent with `Visit.reply`, by key. It counts as traffic and is not stored.
-        steps: The optimiser steps taken.
-        round: The round in which it was trained.
-        nbytes: What sending `delta` costs. None is its dense size.
+        norm: The length of `delta`, if the engine has measured it and found the whole update finite, or else None.
+        replies: What the client's rules sent with `Visit.reply`, by key. It counts as traffic and is not stored.
+        steps: The number of optimiser steps that the client took.
+        round: The number of the round in which the update was trained.
+        nbytes: What sending `delta` costs in bytes, if it is compressed. None stands for its full size.
     """
 
     client: int

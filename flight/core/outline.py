@@ -25,6 +25,7 @@ class Described:
         return self
 
     def settings(self) -> dict[str, Any]:
+        """The constructor's arguments by name, which a run records. This is for flight's own use."""
         args, kwargs = self._arguments
         if type(self).__init__ is object.__init__:
             return {}

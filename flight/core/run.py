@@ -39,18 +39,30 @@ class WeightSource(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
-    """The facts that hold from the first round to the last.
+    """The facts about a run that hold from its first round to its last. flight makes it, and it is read-only.
+
+    A rule gets it in `setup`, and a callback finds it in `run.plan`.
 
     Attributes:
-        data: Each client's training data; `sizes` holds their lengths.
-        new_model: Builds a fresh, untrained module for a client, on the CPU.
-        model: Client 0's untrained module, to look at but not to change.
-        same_model: False if the modules come from a factory and may differ between clients.
+        seed: The run's seed.
+        rounds: The number of rounds that `fit` was asked to reach.
+        schedule_rounds: The length of the learning-rate schedule, which is fixed when the run first starts.
+        data: Each client's training data, by id.
+        sizes: The number of training examples that each client has.
+        clients_per_round: The number of clients that the sampler is asked to draw in a round.
+        evaluate_every: The number of rounds from one evaluation to the next.
+        local: How clients train. It is as you gave it, but names the loop that "auto" chose.
+        precision: The precision of training, such as "32-true".
+        new_model: A function from a client's id to a fresh, untrained module on the CPU.
+        model: Client 0's untrained module. Look at it, but do not change it.
+        same_model: False if the modules come from a function of the client's id, and so may differ.
         initial: The shared weights before round 1.
-        rules: The user's rules, then those that callbacks supplied.
-        callbacks: All of them, the sampler and the aggregator first.
-        local: As given, but with the loop that "auto" chose. `loop_reason` says why it is no faster one.
-        frozen: Under `send_frozen=False`, the parameters that `initial` leaves out. Every new module has them.
+        aggregator: The run's aggregator.
+        rules: All client rules, in the order in which they act: the module's own, yours, and those of callbacks.
+        callbacks: All callbacks, beginning with the sampler and the aggregator.
+        loop_reason: A sentence that says why no faster loop was chosen, or an empty text.
+        frozen: Under `send_frozen=False`, the names of the parameters that `initial` leaves out. Every new module has
+            their values.
     """
 
     seed: int
@@ -74,27 +86,28 @@ class Plan:
 
     @property
     def clients(self) -> int:
+        """The number of clients."""
         return len(self.sizes)
 
     @property
     def has_global(self) -> bool:
-        """True if the server holds a whole model: no tensor that shapes a prediction stays with the clients."""
+        """Whether the server holds a whole model, because no tensor that shapes a prediction stays with the clients."""
         kept = named_tensors(self.model).keys() - self.initial.keys() - auxiliary_names(self.model)
         return not (self.aggregator.per_client or kept - self.frozen)
 
     @property
     def personalized(self) -> bool:
-        """True if a rule changes each client's model before it is scored."""
+        """Whether a rule changes each client's model before it is scored."""
         return any(rule.personalizes for rule in self.rules)
 
     @property
     def personal(self) -> bool:
-        """True if clients predict with models of their own."""
+        """Whether clients predict with models of their own, because they are personalised or there is no global one."""
         return self.personalized or not self.has_global
 
     @property
     def scored_clients(self) -> Sequence[int | None]:
-        """Whose models are scored and saved: every client's, and under None the global one."""
+        """The ids of the clients whose own models are scored and saved, followed by None if there is a global model."""
         return [*(range(self.clients) if self.personal else ()), *([None] if self.has_global else ())]
 
 
@@ -112,18 +125,26 @@ class Pool(Protocol):
 
 @dataclass
 class Run:
-    """The server's state.
+    """The server's state, which changes as the rounds go by. flight makes it.
+
+    A callback gets it in `setup`, and finds it in `round.run`. Its field `pool` is for flight's own use.
 
     Attributes:
+        plan: The facts that do not change.
+        device: The device on which the server computes.
         weights: The global weights, on `device`.
-        store: Per-client state. Callbacks use `store.get(client, part)` and `store.put(client, part, value)`.
+        store: State for each client, which is saved with every checkpoint and need not fit in memory.
+            `store.put(client, part, value)` keeps a copy of plain data or tensors under a name of your choice, the
+            `part`. `store.get(client, part)` returns it on the CPU, or None, and you must not change it in place.
+            `store.remove(client, part)` forgets it.
         folder: The run folder, or None.
-        config: The settings, as in config.yaml.
+        config: The run's settings, as in config.yaml.
         rows: One row of metrics for each completed round, from round 0.
         summary: Entries that callbacks add to summary.json.
-        status: "running", "finished", "interrupted" or "failed".
+        status: One of "running", "finished", "interrupted" and "failed".
+        stop_reason: The reason that a callback gave to `round.stop`, or None.
         idle_rounds: The numbers of the rounds that changed no weight.
-        latest: The number of the round that this process began last, if any.
+        latest: The number of the round that this process began last, or None.
     """
 
     plan: Plan
@@ -142,26 +163,38 @@ class Run:
 
     @property
     def done(self) -> bool:
+        """Whether all rounds are complete, or a callback has stopped the run."""
         return self.stop_reason is not None or len(self.rows) > self.plan.rounds
 
     @property
     def lacks_last_scores(self) -> bool:
-        """True if the run was stopped between two evaluations, and is now to end there."""
+        """Whether the run is to end in a round that was not evaluated. This is for flight's own use."""
         return self.done and "time/evaluation" not in self.rows[-1]
 
     def idleness(self) -> dict[str, Any]:
-        """How many of the completed rounds changed no weight, and whether any did."""
+        """How many completed rounds changed no weight, and whether any did. This is for flight's own use."""
         played = len(self.rows) - 1
         idle = sum(number <= played for number in self.idle_rounds)
         return {"idle_rounds": idle, "trained": not 0 < played == idle}
 
     def evaluated_weights(self, client: int | None) -> Weights:
-        """What the server gives to the model that is scored for a client, or under None to the global one."""
+        """Return the server's part of a model that is scored, as the aggregator's `evaluated_weights` gives it.
+
+        Args:
+            client: A client's id, or None for the global model.
+        """
         aggregator = self.plan.aggregator
         return aggregator.evaluated_weights(client if aggregator.per_client else None, self)
 
     def evaluated_state(self, client: int | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """That model's tensors by name, which are read-only, and a copy of its extra state by layer."""
+        """Return all tensors of a model that is scored, without building a module.
+
+        Args:
+            client: A client's id, or None for the global model.
+
+        Returns:
+            The tensors by name, which you must not change, and a copy of the layers' extra state by module path.
+        """
         own = {} if client is None else self.store.get(client) or {}
         if client is not None and self.plan.personalized:
             number = len(self.rows) - 1 if self.latest is None else self.latest
@@ -171,7 +204,12 @@ class Run:
         return {**own.get(PRIVATE, {}), **self.evaluated_weights(client)}, deepcopy(own.get(EXTRA, {}))
 
     def evaluated_model(self, client: int | None = None) -> LightningModule:
-        """A new module on the CPU, in evaluation mode: the global model, or a client's with its own state."""
+        """Return a model as it is scored, in a new module on the CPU and in evaluation mode.
+
+        Args:
+            client: A client's id, for its model with its own tensors and any personalisation, or None for the global
+                model.
+        """
         return loaded(self.plan.new_model(client or 0), *self.evaluated_state(client))
 
 

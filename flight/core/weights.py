@@ -46,10 +46,15 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Weights(Mapping[str, Tensor]):
-    """What a server sends: a read-only mapping from tensor names to values.
+    """The tensors that the server shares with clients, as a read-only mapping from their names to their values.
 
-    `flat` holds the parameters that are trained by gradient, which is what deltas, distances and server
-    corrections are about. `buffers` holds the rest: running statistics, counters and frozen parameters.
+    An aggregator makes the next weights from the present ones with `step`. The field `layout` is for flight's own
+    use.
+
+    Attributes:
+        flat: All parameters that are trained by gradient, joined into one vector. Deltas, distances and the server's
+            corrections are vectors of the same layout.
+        buffers: The other tensors by name: running statistics, counters and frozen parameters.
     """
 
     layout: Layout
@@ -58,7 +63,12 @@ class Weights(Mapping[str, Tensor]):
 
     @classmethod
     def of(cls, model: nn.Module, names: Collection[str] | None = None) -> "Weights":
-        """Copy the named tensors of a model, by default all of them, in the model's own order."""
+        """Copy a module's parameters and buffers into new weights, in the module's own order.
+
+        Args:
+            model: The module to copy from.
+            names: The names of the tensors to take. By default all are taken.
+        """
         chosen = {name: t for name, t in named_tensors(model).items() if names is None or name in names}
         return cls._pack(
             {name: t for name, t in chosen.items() if t.requires_grad},
@@ -77,15 +87,25 @@ class Weights(Mapping[str, Tensor]):
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
-        """Views of `flat`, by name."""
+        """The trained parameters by name and in their own shapes. They are views of `flat`."""
         return self.unflatten(self.flat)
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
-        """Views, by parameter name, of any vector laid out like `flat`."""
+        """Split a flat vector into one view for each parameter, by name and in that parameter's shape.
+
+        Args:
+            vector: Any vector that is laid out like `flat`, such as an update's delta.
+        """
         return dict(zip(self.layout.names, self.layout.views(vector), strict=True))
 
     def step(self, delta: Tensor, buffers: Mapping[str, Tensor] | None = None) -> "Weights":
-        """New weights: these plus `delta`, with `buffers` in place of the present ones if given."""
+        """Return new weights that are these plus a delta. These weights stay as they are.
+
+        Args:
+            delta: The vector to add to `flat`.
+            buffers: A new value for every buffer, such as `RunningMean.buffers()` gives. By default the buffers keep
+                their values, so BatchNorm's statistics would never change.
+        """
         if delta.shape != self.flat.shape:
             raise SetupError(f"A delta of shape {tuple(delta.shape)} does not fit {len(self.flat)} weights.")
         if buffers is not None and buffers.keys() != self.buffers.keys():
@@ -95,7 +115,11 @@ class Weights(Mapping[str, Tensor]):
         return Weights(self.layout, self.flat + delta.to(self.flat), kept)
 
     def subtract_from(self, trained: list[Tensor]) -> Tensor:
-        """The flat delta of parameters that are listed in this layout's order."""
+        """Return the flat delta from these weights to trained parameters. This is for flight's own use.
+
+        Args:
+            trained: The parameters, in the order of `parameters`.
+        """
         delta = torch.empty_like(self.flat)
         with torch.no_grad():
             for new, old, out in zip(
@@ -105,20 +129,34 @@ class Weights(Mapping[str, Tensor]):
         return delta
 
     def select(self, names: Collection[str]) -> "Weights":
-        """A copy that holds only the named tensors."""
+        """Return a copy that holds only some of the tensors.
+
+        Args:
+            names: The names of the tensors to keep.
+        """
         return self._pack(
             {name: t for name, t in self.parameters.items() if name in names},
             {name: t for name, t in self.buffers.items() if name in names},
         ).to(self.flat.device)
 
     def to(self, device: torch.device | str) -> "Weights":
+        """Return these weights on a device. They are copied only if they are elsewhere.
+
+        Args:
+            device: The device, such as "cpu".
+        """
         flat = self.flat.to(device)
         if flat is self.flat and all(t.device == flat.device for t in self.buffers.values()):
             return self
         return Weights(self.layout, flat, {name: t.to(device) for name, t in self.buffers.items()})
 
     def check_fit(self, tensors: Mapping[str, Tensor], owner: str) -> None:
-        """Refuse a module that could take these weights only in part."""
+        """Refuse a module that could take these weights only in part. This is for flight's own use.
+
+        Args:
+            tensors: The module's tensors by name.
+            owner: What the message calls the module.
+        """
         for name, value in self.items():
             if name not in tensors or tensors[name].shape != value.shape:
                 found = f"has shape {tuple(tensors[name].shape)}" if name in tensors else "is missing"
@@ -128,11 +166,12 @@ class Weights(Mapping[str, Tensor]):
                 )
 
     def mark(self) -> Tensor:
-        """A checksum of `flat` for the price of one pass. It stays on the device, so nothing waits for it."""
+        """A checksum of `flat`, which stays on the device so that nothing waits. This is for flight's own use."""
         return self.flat.contiguous().view(torch.int32).sum()
 
     @property
     def nbytes(self) -> int:
+        """The size of all the tensors in bytes, which is what sending them costs."""
         return self.flat.nbytes + sum(t.nbytes for t in self.buffers.values())
 
     def __getitem__(self, name: str) -> Tensor:

@@ -23,11 +23,13 @@ if TYPE_CHECKING:  # settings are checked before torch is imported
 
 
 class Experiment:
-    """A run's checked settings, and what they build. `flight.build` makes one.
+    """One run as the command line describes it: its checked settings, and what they build.
+
+    `flight.build` makes one, and `fit` trains it.
 
     Attributes:
-        settings: Every setting. To change one, build anew. The run's config.yaml also holds what `init` and given
-            weights add to them.
+        settings: Every setting, as nested dicts. To change one, call `build` again. The run's config.yaml also holds
+            what `init` and given weights add to them.
         folder: The run folder.
     """
 
@@ -45,14 +47,18 @@ class Experiment:
 
     @cached_property
     def clients(self) -> "Clients":
-        """The model and each client's data, read on first use."""
+        """The model and the clients' data, which are read on first use.
+
+        Its `model` is the untrained module, or a function from a client's id to one, and its `train` lists each
+        client's training data.
+        """
         from flight.experiment.assembly import build_clients
 
         return build_clients(self._complete)
 
     @cached_property
     def federation(self) -> "Federation":
-        """The Federation of those clients, which writes to `folder`."""
+        """The `Federation` that the settings describe, which writes to `folder`."""
         from flight.experiment.assembly import build_federation
         from flight.experiment.start import check_start, with_weights_hash
 
@@ -63,7 +69,7 @@ class Experiment:
         """Do what `flight train` does: train or continue the run, then score it by the protocols in `evaluate`.
 
         Args:
-            overwrite: Replace the run in `folder`, as --overwrite does.
+            overwrite: Whether to replace the run in `folder` instead of continuing it, as `--overwrite` does.
         """
         from flight.experiment.evaluation.evaluate import evaluate_run
         from flight.runfolder.folder import read_summary
@@ -95,11 +101,17 @@ class Experiment:
 
 @typed
 def build(overrides: Sequence[str], *, config_dirs: Sequence[str | os.PathLike[str]] = ()) -> Experiment:
-    """The experiment that `flight train` would run. Its settings are checked now; no data is read yet.
+    """Return the experiment that `flight train` would run with the same words.
+
+    Its settings are checked now, but no data are read yet.
+
+    ```python
+    result = flight.build(["experiment=quickstart", "rounds=2"]).fit()
+    ```
 
     Args:
-        overrides: The command's words, such as ["experiment=quickstart", "rounds=2"].
-        config_dirs: Folders with config files of your own, as for --config-dir.
+        overrides: The settings as the command takes them, with one `KEY=VALUE` in each entry.
+        config_dirs: Folders with config files of your own, as for `--config-dir`.
     """
     settings = load_settings(words.parse(overrides), Catalogue(config_dirs))
     return Experiment(settings, run_folder(settings))

@@ -70,13 +70,20 @@ def evaluate_run(
     config_dirs: Sequence[str | os.PathLike[str]] = (),
     backbone: Callable[..., Any] | None = None,
 ) -> Outcome:
-    """Score a run's encoder, unless the result is there already.
+    """Score a run's encoder by kNN, a linear probe or fine-tuning, as `flight evaluate` does.
+
+    The scores are added to evaluations.json in the run folder. One that is already there is not computed again.
 
     Args:
-        folder: The run's folder.
-        overrides: The words of `flight evaluate`, such as ["protocol=linear"].
-        config_dirs: As for --config-dir, if the run's backbone is your own `_target_`.
-        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+        folder: The run folder.
+        overrides: The settings as the command takes them, such as `["protocol=linear", "fraction=0.1"]`.
+        config_dirs: The folders that the run was given as `--config-dir`, if it was built from classes of your own.
+        backbone: A module that is built like the run's backbone, to take its weights. It is needed only if the run
+            was made in Python from a backbone class of your own.
+
+    Returns:
+        The outcome, which prints as one line. Its `top1` is the accuracy in percent, `name` and `entry` are its key
+        and its record in evaluations.json, and `skipped` says whether it was there already.
     """
     Catalogue(config_dirs).make_importable()
     outcome = _evaluated(Path(folder).expanduser(), replace(parse(overrides), backbone=backbone))

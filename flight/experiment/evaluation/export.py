@@ -32,16 +32,20 @@ def export_run(
     config_dirs: Sequence[Place] = (),
     backbone: nn.Module | None = None,
 ) -> list[Path]:
-    """Write a run's backbone and, if it has one, its classifier, so that they load without flight. Returns the paths.
+    """Write a run's backbone, and its classifier if it has one, as files that load without flight.
 
     Args:
-        run: The run's folder.
-        out: A folder, or the backbone's .safetensors, .pt or .pth file. The other files go beside it.
-        round: The encoder saved at this round, instead of the final one.
-        client: An id or a site's name, where clients have models of their own.
-        overwrite: Replace files that are already there.
-        config_dirs: As for --config-dir, if the run was built from classes of your own.
-        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+        run: The run folder.
+        out: A folder, or the backbone's own .safetensors, .pt or .pth file. The other files go beside that one.
+        round: The round whose saved encoder to export. By default it is the final one.
+        client: A client's id or its site's name, for a run in which clients have models of their own.
+        overwrite: Whether to replace files that are already there.
+        config_dirs: The folders that the run was given as `--config-dir`, if it was built from classes of your own.
+        backbone: A module that is built like the run's backbone, to take its weights. It is needed only if the run
+            was made in Python from a backbone class of your own.
+
+    Returns:
+        The paths of the files that were written.
     """
     weights = Path(out).expanduser()
     if weights.is_dir() or not weights.suffix:

@@ -37,17 +37,19 @@ def load_backbone(
     config_dirs: Sequence[Place] = (),
     backbone: nn.Module | None = None,
 ) -> nn.Module:
-    """A run's backbone with its normalisation, on the CPU and in evaluation mode. It maps images in [0, 1] to features.
+    """Load a run's backbone, which maps images with values from 0 to 1 to features.
 
-    A Federation whose model holds it trains it further, and warns if it is scored on images that the run trained on.
+    It comes with its normalisation, on the CPU and in evaluation mode. A Federation whose model holds it trains it
+    further, and warns if it is scored on images that the first run trained on.
 
     Args:
-        run: The run's folder.
-        client: An id or a site's name, where clients have backbones of their own.
-        round: The encoder saved at this round, instead of the final one.
-        freeze: Keep its weights and BatchNorm's statistics as they are, for a linear probe.
-        config_dirs: As for --config-dir, if the run's backbone is your own `_target_`.
-        backbone: A module that is built like the run's, if that was made in Python from your own class.
+        run: The run folder.
+        client: A client's id or its site's name, for a run in which clients have models of their own.
+        round: The round whose saved encoder to load. By default it is the final one.
+        freeze: Whether to keep its weights and BatchNorm's statistics fixed in later training, as for a linear probe.
+        config_dirs: The folders that the run was given as `--config-dir`, if it was built from classes of your own.
+        backbone: A module that is built like the run's backbone, to take its weights. It is needed only if the run
+            was made in Python from a backbone class of your own.
     """
     stored = StoredRun(run, round, config_dirs, backbone)
     loaded = stored.common_backbone() if client is None else stored.backbone(stored.client(client))
@@ -62,15 +64,17 @@ def load_model(
     config_dirs: Sequence[Place] = (),
     backbone: nn.Module | None = None,
 ) -> LightningModule:
-    """A finished run's whole module, on the CPU and in evaluation mode. It takes images in [0, 1].
+    """Load the whole module of a finished run, on the CPU and in evaluation mode.
 
-    A classifier gives logits, and its attribute `class_names` says whose they are.
+    It takes images with values from 0 to 1. A classifier returns logits, and its attribute `class_names` lists their
+    classes in order.
 
     Args:
-        run: The run's folder.
-        client: An id or a site's name, where clients have models of their own.
-        config_dirs: As for --config-dir, if the run was built from classes of your own.
-        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+        run: The run folder.
+        client: A client's id or its site's name, for a run in which clients have models of their own.
+        config_dirs: The folders that the run was given as `--config-dir`, if it was built from classes of your own.
+        backbone: A module that is built like the run's backbone, to take its weights. It is needed only if the run
+            was made in Python from a backbone class of your own.
     """
     stored = StoredRun(run, None, config_dirs, backbone)
     return whole_model(stored, stored.client(client))

@@ -49,20 +49,25 @@ def predict(
     config_dirs: Sequence[Place] = (),
     backbone: nn.Module | None = None,
 ) -> pd.DataFrame:
-    """A row for each image: `path`, `label` and `p_<class>`, or for an encoder `path` and `feature_<number>`.
+    """Apply a finished run's model to new images, which are prepared as the run's own were.
 
     Args:
-        run: The folder of a finished run. The images are prepared as its own were.
-        images: A folder, which is searched to any depth, one image, or an .npz file as for `data=arrays`.
-        out: A CSV file to write too, as `flight predict` does.
-        client: An id or a site's name, where clients have models of their own.
-        batch_size: Images at a time.
-        accelerator: "auto" (CUDA if there is any, else the CPU), "cpu", "gpu", "cuda" or "mps".
-        threads: CPU threads. By default as many as the run had.
-        skip_unreadable: Leave broken images out, with a warning, instead of refusing them.
-        overwrite: Replace `out` if it is there.
-        config_dirs: As for --config-dir, if the run was built from classes of your own.
-        backbone: A module that is built like the run's backbone, if that was made in Python from your own class.
+        run: The run folder.
+        images: A folder, which is searched to any depth, a single image, or an .npz file as for `data=arrays`.
+        out: A CSV file to write the table to as well, as `flight predict` does.
+        client: A client's id or its site's name, for a run in which clients have models of their own.
+        batch_size: The number of images that pass through the model at a time.
+        accelerator: Where to compute: "cpu", "gpu", "cuda" or "mps". "auto" is CUDA if there is any, else the CPU.
+        threads: The number of CPU threads. By default it is that of the run.
+        skip_unreadable: Whether to leave broken images out with a warning, instead of refusing them.
+        overwrite: Whether to replace `out` if it is already there.
+        config_dirs: The folders that the run was given as `--config-dir`, if it was built from classes of your own.
+        backbone: A module that is built like the run's backbone, to take its weights. It is needed only if the run
+            was made in Python from a backbone class of your own.
+
+    Returns:
+        A table with a row for each image. A classifier gives the columns `path`, `label` and a probability
+        `p_<class>` for each class. An encoder gives `path` and `feature_<number>`.
     """
     if out is not None:
         _check_free(Path(out).expanduser(), overwrite)
