@@ -18,16 +18,19 @@ _SLACK = 1 + 1e-12  # so that three steps of 0.1 seconds meet a deadline of 0.3
 
 
 class Conditions(Callback):
-    """Loses some of each round's clients, and keeps a clock that never reads real time.
+    """A callback that makes clients drop out or run late, on a simulated clock that never reads real time.
 
-    A lost client is sent the weights, does not train, and keeps its state. Transfer takes no time.
+    A client that is lost is sent the weights, does not train, and keeps its state. Transfers take no time.
 
     Args:
         dropout: The chance that a drawn client drops out, anew in each round.
-        step_seconds: What one optimiser step takes, for all clients or as a list with a value for each.
-        spread: Each client's time is multiplied by exp(`spread` · x), with x standard normal and fixed by the seed.
-        deadline: The seconds that the server waits in a round. By default it waits for everybody.
-        late: A client that would miss the deadline is lost under "drop". Under "partial" it takes the steps that fit.
+        step_seconds: The simulated seconds that one optimiser step takes, as one number or a list with one for each
+            client.
+        spread: How much the clients' speeds differ. Each one's time is multiplied by exp(`spread` · x), where x is a
+            standard normal draw that the seed fixes for the whole run.
+        deadline: The simulated seconds that the server waits in a round. By default it waits for everybody.
+        late: What happens to a client that would miss the deadline. Under "drop" it is lost, and under "partial" it
+            takes as many steps as fit.
     """
 
     affects_results = True

@@ -8,12 +8,15 @@ from flight.errors import check_positive, check_range
 
 
 class FedAdagrad(ServerOptimizer):
-    """Adagrad on the server: v ← v + Δ², then θ ← θ + lr · m / (√v + tau).
+    """Adagrad on the server (Reddi et al., 2021), with the clients' mean delta in place of a gradient.
+
+    With Δ that delta and m its running mean, a round sets v ← v + Δ², and then θ ← θ + lr · m / (√v + tau).
 
     Args:
         lr: The server's learning rate.
-        beta1: The decay of m, the mean delta. With 0, m is the round's own delta.
-        tau: Is added to √v. v starts at its square.
+        beta1: The share of m that carries over to the next round. With 0, m is the round's own delta.
+        tau: The constant that is added to √v, which starts at this value. A smaller one makes the steps more
+            adaptive.
     """
 
     def __init__(self, lr: float = 0.1, beta1: float = 0.0, tau: float = 1e-3) -> None:

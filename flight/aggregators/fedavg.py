@@ -7,7 +7,11 @@ from flight.core import Aggregator, Round, Update, Weights
 
 
 class FedAvg(Aggregator):
-    """Add the updates under the sampler's weights. An excluded client's weight is spread over the others."""
+    """Federated averaging (McMahan et al., 2017), which moves the weights by the clients' mean delta.
+
+    Each delta counts by the weight that the sampler gave its client. The weight of a client whose update is missing
+    is spread over the others. Buffers, such as BatchNorm's statistics, are averaged likewise.
+    """
 
     forms_mean = keeps_privacy = True
 

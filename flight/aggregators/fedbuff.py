@@ -13,14 +13,16 @@ _PART = "fedbuff_update"
 
 
 class FedBuff(Aggregator):
-    """The server steps as soon as `buffer` updates have arrived, while `clients_per_round` clients are at work.
+    """Asynchronous aggregation (Nguyen et al., 2022), in which the server steps once enough updates have arrived.
 
-    A round is one such step. It adds (lr / buffer) Σ (1 + τ)^−exponent Δ, where τ counts the steps since the client
-    was sent its weights. Sizes are ignored. `Conditions` gives the clients' speeds; without it a step takes a second.
+    `clients_per_round` clients are at work at a time, and a round is one step of the server. It adds (lr / buffer) Σ
+    (1 + τ)^−exponent Δ, where an update's staleness τ counts the server's steps since its client was sent the
+    weights. Clients' sizes are ignored. `Conditions` gives the clients' speeds, and without it each optimiser step
+    takes a simulated second.
 
     Args:
-        buffer: The updates in one server step.
-        lr: The server's rate.
+        buffer: The number of updates in one step of the server.
+        lr: The server's learning rate.
         exponent: How fast an update loses weight as it grows stale. With 0 it never does.
     """
 
@@ -48,7 +50,7 @@ class FedBuff(Aggregator):
         self._arrivals: dict[int, float] = {}  # when each update in flight reaches the server
 
     def state_bytes(self, plan: Plan) -> int:
-        """Only the clients at work have an update in the store."""
+        # Only the clients at work have an update in the store.
         return plan.initial.nbytes // max(1, min(plan.clients // plan.clients_per_round, plan.rounds))
 
     def busy_clients(self) -> Collection[int]:

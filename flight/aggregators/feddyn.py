@@ -17,17 +17,19 @@ DRIFT = "feddyn_drift"  # in a client's state: the sum of its accepted deltas
 
 
 class FedDyn(Aggregator):
-    """Corrects client drift, so that the clients' fixed point is the optimum of their joint loss.
+    """Dynamic regularisation (Acar et al., 2021), which corrects the drift of clients whose data differ.
 
-    With P the clients whose updates were accepted, out of N: h ← h − (alpha / N) Σ_P Δ, and the next weights
-    are the plain mean over P minus h / alpha. The sampler's weights are not used. Buffers and frozen
-    parameters get no correction.
+    Each client adds a penalty that remembers its earlier deltas, so that the clients' common fixed point is the
+    optimum of their joint loss. With P the clients whose updates were accepted, out of N in all, the server sets h ←
+    h − (alpha / N) Σ_P Δ. The next weights are the plain mean over P, minus h / alpha. The sampler's weights are not
+    used. Buffers and frozen parameters get no correction.
 
     Args:
         alpha: The strength of the clients' penalty.
-        size_weighted: Minimise the size-weighted mean of the clients' losses, not the plain one.
-        eval_model: What is scored and saved. "round_mean" is the mean over P without the correction,
-            "all_mean" the mean of every client's latest model, and "server" what clients are sent.
+        size_weighted: Whether to minimise the mean of the clients' losses weighted by size, instead of the plain
+            mean.
+        eval_model: Which model is scored and saved. "round_mean" is the mean over P without the correction,
+            "all_mean" is the mean of every client's latest model, and "server" is the one that clients are sent.
     """
 
     needs_whole_deltas = True

@@ -16,11 +16,13 @@ STEPS = "fednova_steps"  # a client's reply
 
 
 def fednova_steps(steps: int, momentum: float = 0.0) -> float:
-    """The steps without momentum that would go as far: the sum of (1 − momentum^k) / (1 − momentum) from k = 1.
+    """Return FedNova's effective number of steps, which is how many without momentum would go as far.
+
+    It is the sum of (1 − momentum^k) / (1 − momentum) over k from 1 to `steps`.
 
     Args:
-        steps: The optimiser steps taken.
-        momentum: SGD's momentum.
+        steps: The number of optimiser steps that were taken.
+        momentum: The momentum of SGD in those steps.
     """
     check_count("steps", steps, 0)
     check_range("momentum", momentum, 0, 1)
@@ -28,10 +30,10 @@ def fednova_steps(steps: int, momentum: float = 0.0) -> float:
 
 
 class FedNova(Aggregator):
-    """Divides each delta by the client's steps, so that those who take more steps do not count for more.
+    """Normalised averaging (Wang et al., 2020), in which clients that take more steps do not count for more.
 
-    With a_i the client's `fednova_steps` and w_i its share of the weight, the step is (Σ w_i a_i) Σ w_i Δ_i / a_i.
-    Buffers are averaged as in FedAvg.
+    With a_i a client's `fednova_steps` and w_i its share of the weight, the server's step is (Σ w_i a_i) Σ w_i Δ_i /
+    a_i. Clients must train with SGD. Buffers are averaged as in FedAvg.
     """
 
     def rules(self) -> Sequence[ClientRule]:

@@ -28,7 +28,14 @@ class ServerOptimizer(Aggregator):
 
     @abstractmethod
     def step(self, delta: Tensor) -> Tensor:
-        """Update `moments` and return what is added to the weights."""
+        """Update the optimiser's moments. It is called once in each round that has a mean delta.
+
+        Args:
+            delta: The clients' mean delta, as a flat vector.
+
+        Returns:
+            The vector that is added to the weights.
+        """
 
     def setup(self, run: Run) -> None:
         check_trained_encoder(run.plan)
@@ -48,7 +55,14 @@ class ServerOptimizer(Aggregator):
 
 
 class FedAvgM(ServerOptimizer):
-    """Server momentum (Hsu et al., 2019): v ← momentum · v + Δ, then θ ← θ + lr · v."""
+    """FedAvg with momentum on the server (Hsu et al., 2019).
+
+    With Δ the clients' mean delta, a round sets v ← momentum · v + Δ, and then θ ← θ + lr · v.
+
+    Args:
+        lr: The server's learning rate.
+        momentum: The share of the velocity v that carries over to the next round. With 0 and `lr=1` this is FedAvg.
+    """
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.9) -> None:
         check_positive("aggregator.lr", lr)
@@ -66,9 +80,16 @@ class FedAvgM(ServerOptimizer):
 
 
 class FedAdam(ServerOptimizer):
-    """Adam on the server (Reddi et al., 2021): θ ← θ + lr · m / (√v + tau).
+    """Adam on the server (Reddi et al., 2021), with the clients' mean delta in place of a gradient.
 
-    As in the paper's algorithm, v starts at tau² and there is no bias correction.
+    A round sets θ ← θ + lr · m / (√v + tau), where m and v are running means of that delta and of its square. As in
+    the paper's algorithm, v starts at tau² and there is no bias correction.
+
+    Args:
+        lr: The server's learning rate.
+        beta1: The share of m that carries over to the next round.
+        beta2: The share of v that carries over to the next round.
+        tau: The constant that is added to √v. A smaller one makes the steps more adaptive.
     """
 
     def __init__(self, lr: float = 0.01, beta1: float = 0.9, beta2: float = 0.99, tau: float = 1e-3) -> None:

@@ -12,7 +12,13 @@ from flight.errors import check_range
 
 
 class FedProx(FedAvg):
-    """FedAvg whose clients add (mu / 2) ‖θ − θ_sent‖² to their loss. With `mu=0` it is FedAvg."""
+    """FedAvg whose clients are pulled towards the weights that they were sent (Li et al., 2020).
+
+    Each client adds (mu / 2) ‖θ − θ_sent‖² to its loss.
+
+    Args:
+        mu: The strength of the pull. With 0 this is FedAvg.
+    """
 
     def __init__(self, mu: float = 0.01) -> None:
         check_range("aggregator.mu", mu, 0)
@@ -23,7 +29,11 @@ class FedProx(FedAvg):
 
 
 class FedProxClient(ClientRule):
-    """Keeps a client near the weights that it was sent. As a rule of its own, it serves any aggregator."""
+    """FedProx's pull towards the weights that were sent, as a client rule that works with any aggregator.
+
+    Args:
+        mu: The strength of the pull. The client adds (mu / 2) ‖θ − θ_sent‖² to its loss.
+    """
 
     fastest_loop = "graph"
     elementwise = True

@@ -20,13 +20,16 @@ from flight.models.losses import widened
 
 
 def fedu2_loss(z: Tensor, anchors: Tensor, samples: Tensor, directions: Tensor) -> Tensor:
-    """The sliced distance of embeddings from random points on the sphere, summed over tangent planes, over 6.
+    """Return FedU2's regulariser, which measures how far embeddings are from being spread evenly over the sphere.
+
+    It is their sliced distance from random points, summed over tangent planes and divided by 6.
 
     Args:
-        z: Embeddings (batch, width).
-        anchors: Standard normal draws (anchors, width). Normalised, they are where the planes touch the sphere.
-        samples: Standard normal draws like `z`.
-        directions: Standard normal draws (anchors, slices, width), onto which each plane is projected.
+        z: The embeddings, of shape (batch, width).
+        anchors: Standard normal draws of shape (anchors, width). Once normalised, they are where the planes touch the
+            sphere.
+        samples: Standard normal draws in the shape of `z`, which give the random points.
+        directions: Standard normal draws of shape (anchors, slices, width), onto which each plane is projected.
     """
     z, anchors, samples, directions = matrices("fedu2_loss", "BD AD BD APD", z, anchors, samples, directions)
     with torch.autocast(z.device.type, enabled=False):
@@ -44,11 +47,14 @@ def _slices(rows: Tensor, anchors: Tensor, directions: Tensor) -> Tensor:
 
 
 def fedu2_step(deltas: Rows, server_lr: float = 8.0) -> Tensor:
-    """2 `server_lr` v, where v is the shortest vector in the convex hull of the deltas' directions.
+    """Return FedU2's server step, which points in the direction on which the clients agree most.
+
+    It is 2 `server_lr` v, where v is the shortest vector in the convex hull of the deltas' directions.
 
     Args:
-        deltas: (clients, parameters). Their lengths play no part, and those of zeros are passed over.
-        server_lr: The server's rate.
+        deltas: The clients' deltas, of shape (clients, parameters). Their lengths play no part, and rows of zeros are
+            passed over.
+        server_lr: The server's learning rate.
     """
     check_positive("server_lr", server_lr)
     rows = [widened(row) for row in deltas] if getattr(deltas, "ndim", 2) == 2 else []
@@ -77,12 +83,16 @@ def _nearest_mix(gram: Tensor) -> Tensor:
 
 
 class FedU2(Aggregator):
-    """Steps in the direction on which the clients agree most, whatever their sizes. Buffers are averaged.
+    """FedU2 (Liao et al., 2024), whose server steps in the direction on which the clients agree most.
+
+    Clients' sizes play no part in the step, and buffers are averaged. Clients train with the term of `FedU2Client`.
 
     Args:
-        server_lr: The step is up to twice as long, however short the deltas are. The default suits ResNet-18.
-        weight: That of `FedU2Client`'s term. With 0 there is none, and the model need not be an encoder.
-        slices: See `FedU2Client`.
+        server_lr: The server's learning rate. The step is up to twice this long, however short the deltas are. The
+            default suits ResNet-18.
+        weight: The weight of the clients' term in their loss. With 0 there is none, and the model need not be an
+            encoder.
+        slices: The number of random directions at each anchor of that term.
     """
 
     def __init__(self, server_lr: float = 8.0, weight: float = 0.01, slices: int = 6) -> None:
@@ -107,11 +117,13 @@ class FedU2(Aggregator):
 
 
 class FedU2Client(FeatureRule):
-    """FedU2's regulariser on its own: `fedu2_loss` of each view, with fresh draws and as many anchors as rows.
+    """FedU2's regulariser, which spreads embeddings over the sphere, as a client rule for any aggregator.
+
+    It adds `fedu2_loss` of each view's projections, with fresh draws and as many anchors as the batch has rows.
 
     Args:
-        weight: That of the views' sum in the loss. The term grows with the batch.
-        slices: The directions at each anchor.
+        weight: The weight of the term in the loss. The term is summed over the views, and grows with the batch.
+        slices: The number of random directions at each anchor.
     """
 
     fastest_loop = "graph"

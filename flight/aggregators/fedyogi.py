@@ -6,13 +6,16 @@ from flight.aggregators.fedopt import FedAdam
 
 
 class FedYogi(FedAdam):
-    """FedAdam whose v moves by at most (1 − beta2) Δ² in a round: v ← v − (1 − beta2) Δ² sign(v − Δ²).
+    """Yogi on the server (Reddi et al., 2021), which is FedAdam with a second moment that changes more gently.
+
+    With Δ the clients' mean delta, a round sets v ← v − (1 − beta2) Δ² sign(v − Δ²).
 
     Args:
         lr: The server's learning rate.
-        beta1: The decay of m, the mean delta.
-        beta2: The closer to 1, the more slowly v changes.
-        tau: Is added to √v. v starts at its square.
+        beta1: The share of m, the running mean of Δ, that carries over to the next round.
+        beta2: The closer this is to 1, the more slowly v changes.
+        tau: The constant that is added to √v, which starts at this value. A smaller one makes the steps more
+            adaptive.
     """
 
     def step(self, delta: Tensor) -> Tensor:

@@ -23,15 +23,15 @@ def ldawa(
     weights: Sequence[float] | None = None,
     layerwise: bool = True,
 ) -> list[Tensor]:
-    """The mean of the clients' tensors, each first multiplied by its cosine with the one that was sent.
+    """Return L-DAWA's mean of the clients' tensors, each first multiplied by its cosine with the one that was sent.
 
-    The cosines are not renormalised, so weights shrink. Integer tensors take the maximum.
+    The cosines are not renormalised, so the weights shrink. Integer tensors take the maximum.
 
     Args:
-        sent: The global model's tensors.
-        trained: One such list for each client: its weights after training, not their change.
+        sent: The tensors of the global model.
+        trained: One such list for each client, with its weights after training, and not their change.
         weights: The clients' shares of the mean, in any unit. By default they are equal.
-        layerwise: If false, a client has one cosine, over all its tensors joined.
+        layerwise: Whether each tensor has its own cosine. If false, a client has one, over all its tensors joined.
     """
     shares = [1.0] * len(trained) if weights is None else [float(weight) for weight in weights]
     for share in shares:
@@ -53,13 +53,16 @@ def ldawa(
 
 
 class LDAWA(Aggregator):
-    """A client's layer counts for less the further it has turned from the one that was sent. See `ldawa`.
+    """L-DAWA (Rehman et al., 2023), in which a layer counts for less the further it has turned from the one sent.
+
+    `flight.functional.ldawa` has the arithmetic.
 
     Args:
-        weighting: The clients' shares: "uniform", "size" for the sampler's weights, or "loss" for the softmax of
-            minus their `train/loss`.
-        layerwise: If false, a client has one cosine for its whole model, which the paper calls M-DAWA.
-        warmup: So many first rounds are FedAvg's.
+        weighting: What gives the clients' shares of the mean. "uniform" makes them equal, "size" takes the sampler's
+            weights, and "loss" takes the softmax of minus their `train/loss`.
+        layerwise: Whether each layer has its own cosine. If false, a client has one for its whole model, which the
+            paper calls M-DAWA.
+        warmup: The number of first rounds that use plain FedAvg.
         scale_buffers: Whether the buffers that training changes, such as BatchNorm's statistics, are scaled too.
     """
 

@@ -8,7 +8,10 @@ from flight.errors import SetupError
 
 
 class Local(Aggregator):
-    """Stand-alone clients: all start from the same weights, and nothing is ever exchanged."""
+    """The baseline without federation, in which each client trains alone.
+
+    All clients start from the same weights, nothing is ever exchanged, and each is scored with its own model.
+    """
 
     per_client = True
 

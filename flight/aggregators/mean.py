@@ -9,10 +9,19 @@ from flight.core import Round, Update
 
 
 class RunningMean:
-    """Accumulates updates in place, in the order given.
+    """A weighted mean of updates that needs the memory of only one, for use in an aggregator of your own.
+    ```python
+    mean = RunningMean.of(updates)
+    return round.weights.step(mean.delta(), mean.buffers()) if mean.total else None
+    ```
 
-    Floating-point buffers are averaged in float64, so that one on which all clients agree comes out
-    unchanged. Integer buffers take the maximum. Every buffer keeps its type.
+    Floating-point buffers are averaged in float64, so that one on which all clients agree comes out unchanged.
+    Integer buffers take the maximum. Every buffer keeps its type.
+
+    Attributes:
+        total: The sum of the weights so far.
+        count: The number of updates so far.
+        sum: The sum of each delta times its weight.
     """
 
     def __init__(self) -> None:
@@ -24,13 +33,23 @@ class RunningMean:
 
     @classmethod
     def of(cls, updates: Iterable[Update]) -> "RunningMean":
-        """The mean under the sampler's weights."""
+        """Return the mean of updates under the weights that the sampler gave them.
+
+        Args:
+            updates: The updates, which are read once and not kept.
+        """
         mean = cls()
         for update in updates:
             mean.add(update, update.weight)
         return mean
 
     def add(self, update: Update, weight: float) -> None:
+        """Add one update to the mean.
+
+        Args:
+            update: The update, of which the delta and the buffers are used.
+            weight: How much it counts, in any unit that is the same for all updates.
+        """
         if self.count == 0:
             self.sum = torch.zeros_like(update.delta)
             for name, value in update.buffers.items():
@@ -49,15 +68,25 @@ class RunningMean:
         self.count += 1
 
     def delta(self, total: float = 1.0) -> Tensor:
-        """The mean delta, with the weights rescaled to sum to `total`. It is zero if they all are."""
+        """Return the mean delta. It is zero if all weights are.
+
+        Args:
+            total: What the weights are rescaled to sum to. With 1 the result is the weighted mean.
+        """
         return self.sum * (total / self.total) if self.total else torch.zeros_like(self.sum)
 
     def step_of(self, round: Round) -> Tensor | None:
-        """FedAvg's delta after the callbacks' `transform_mean`, or None if the round is to change nothing."""
+        """Return FedAvg's delta as the callbacks' `transform_mean` leave it, or None if the round is to change nothing.
+
+        An aggregator that steps with it may set `forms_mean = True`.
+
+        Args:
+            round: The round in progress. The weights are rescaled to the sum of those in its `cohort`.
+        """
         return round.transform_mean(self.delta(total=sum(round.cohort.values())) if self.total else None)
 
     def buffers(self) -> dict[str, Tensor] | None:
-        """The mean buffers. If the updates weigh nothing it is None, for which `Weights.step` keeps its own."""
+        """Return the mean buffers by name, or None if the updates weigh nothing. `Weights.step` takes either."""
         if self.count and not self.total:
             return None
         return {

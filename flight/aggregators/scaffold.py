@@ -17,14 +17,16 @@ CONTROL = "scaffold_control"  # c as a message, c_i in a client's state, and the
 
 
 class Scaffold(Aggregator):
-    """Corrects client drift. The server's control c estimates the mean gradient, and a client's c_i its own.
+    """SCAFFOLD (Karimireddy et al., 2020), which corrects each client's gradients by how they differ from the mean.
 
-    θ moves by `lr` times the plain mean of the accepted deltas, and c stays the mean of all N clients' c_i.
-    Buffers are averaged as in FedAvg.
+    The server's control c estimates the mean gradient, and each client's c_i its own. A client adds c − c_i to its
+    gradients, and must train with SGD. The weights move by `lr` times the plain mean of the accepted deltas, and c
+    stays the mean of all clients' c_i. Buffers are averaged as in FedAvg.
 
     Args:
         lr: The server's learning rate.
-        size_weighted: Move θ by FedAvg's delta and weight c by size, which minimises the size-weighted loss.
+        size_weighted: Whether to move the weights by FedAvg's delta and to weight c by the clients' sizes, which
+            minimises the loss that is weighted by size.
     """
 
     needs_whole_deltas = True

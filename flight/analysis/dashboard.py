@@ -53,9 +53,16 @@ PLOTTED_KEYS = (X_AXIS, *(key for panels in SECTIONS.values() for key in panels.
 
 
 def build_dashboard(project: str, name: str = "flight") -> Any:
-    """A `wandb_workspaces` Workspace for `project` ("entity/name"). Nothing is sent until its `save()`.
+    """Return a W&B workspace with panels for flight's metrics. It needs the extra `dashboard`.
 
-    Each curve is the mean of one group, that is of one experiment's seeds, with their standard deviation.
+    Each curve is the mean over one experiment's seeds, with their standard deviation.
+
+    Args:
+        project: The W&B project, as "entity/name".
+        name: The name under which W&B lists the workspace.
+
+    Returns:
+        A `Workspace` of `wandb_workspaces`. Nothing is sent until you call its `save()`.
     """
     entity, _, title = project.partition("/")
     if not entity or not title or "/" in title:

@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 
 class Runs:
-    """Runs grouped into experiments, from `read_runs` or `read_wandb`. A repeated run counts once."""
+    """A set of runs, from which come tables, curves and pandas frames. `read_runs` and `read_wandb` make one.
+
+    Runs whose settings differ only in the seed form one experiment, which is labelled by the settings that set it
+    apart from the others. A run that was found twice counts once, and `len` gives the number of runs.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Runs:
 
     @property
     def notes(self) -> list[str]:
-        """What was left out or counted once, and which differences the labels do not show."""
+        """Sentences that say what was left out or counted once, and which differences the labels do not show."""
         labels = self._labels()
         notes = list(self._skipped)
         seeds = {run.seed for run in self._records}
@@ -75,13 +79,21 @@ class Runs:
         return notes
 
     def where(self, settings: Mapping[str, Any]) -> "Runs":
-        """Keep the runs that have these settings: `{"partition": "iid", "seed": [0, 1]}`."""
+        """Return only the runs that have certain settings.
+
+        Args:
+            settings: The wanted value of each setting, as in `{"partition": "iid", "seed": [0, 1]}`. A list stands
+                for any of its items, and None for a setting that is unset. A value that no run has is refused.
+        """
         return Runs(select(self._records, settings), self._skipped, self._show, self._names)
 
     def relabel(self, names: Mapping[str, str] | None = None, show: str | Sequence[str] = ()) -> "Runs":
-        """Print other `names` for choices, settings and metrics, and `show` more settings in labels.
+        """Return the same runs with other labels in their tables and figures.
 
-        Showing "method" puts the name of each run's `method` preset in place of the settings that follow it.
+        Args:
+            names: What to print for choices, settings and metrics, as in `{"fedema": "FedEMA"}`.
+            show: Settings to show in the labels even if they would be left out. "method" puts the name of each run's
+                `method` preset in place of the settings that follow from it.
         """
         show = [*self._show, *([show] if isinstance(show, str) else show)]
         plain = Runs(self._records, show=show)._labels()
@@ -104,26 +116,39 @@ class Runs:
         return Runs(self._records, self._skipped, show, merged)
 
     def summary(self) -> pd.DataFrame:
-        """A line for each run: its status, its settings and, if it finished, its last scores."""
+        """Return a frame with a row for each run: its status, its settings and, if it finished, its last scores."""
         return frames.summary(self._labels())
 
     def history(self, unfinished: bool = False) -> pd.DataFrame:
-        """A line for each finished run and round, with a column for each metric."""
+        """Return a frame with a row for each finished run and round, and a column for each metric.
+
+        Args:
+            unfinished: Whether to include runs that are still going, were interrupted or have failed.
+        """
         return frames.history(self._labels(), unfinished)
 
     def client_history(self, unfinished: bool = False) -> pd.DataFrame:
-        """A line for each finished run, round and client that logged something in it.
+        """Return a frame with a row for each finished run, round and client that logged something in that round.
 
-        Where clients have names, the column `site` holds them.
+        If clients have names, the column `site` holds them.
+
+        Args:
+            unfinished: Whether to include runs that are still going, were interrupted or have failed.
         """
         return frames.client_history(self._labels(), unfinished)
 
     def site_history(self, unfinished: bool = False) -> pd.DataFrame:
-        """A line for each finished run, round and site, unseen ones too, with that site's scores."""
+        """Return a frame with a row for each finished run, round and site, with that site's scores.
+
+        Unseen sites, which never train, are included.
+
+        Args:
+            unfinished: Whether to include runs that are still going, were interrupted or have failed.
+        """
         return frames.site_history(self._labels(), unfinished)
 
     def evaluations(self) -> pd.DataFrame:
-        """A line for each number that `flight evaluate` added to a finished run, per client too."""
+        """Return a frame with a row for each score that `flight evaluate` added to a finished run, each client's too."""
         return frames.evaluations(self._labels())
 
     def table(
@@ -138,13 +163,20 @@ class Runs:
         modes: Mapping[str, str] | None = None,
         costs: bool = False,
     ) -> Table:
-        """Summarise each experiment over its finished seeds.
+        """Summarise each experiment over its finished seeds, as `flight compare` does.
 
-        A score is the last round's, or else the mean of the `last` rounds, that of one `round`, or that
-        of the round with the `best` validation metric. `columns` names a setting to spread across the
-        table. `target` adds the rounds and traffic that the first per-round metric took to reach it.
-        `modes` says "max" or "min" for a metric whose name does not tell whether more is better.
-        `costs` adds the megabytes sent and the seconds of training, both over the whole run.
+        A run's score is that of its last round, unless one of `last`, `round` and `best` says otherwise.
+
+        Args:
+            metrics: The key of a metric or a list of keys, such as "test/top1" or "eval/linear/top1". By default it
+                is `test/top1` for classifiers and `knn/top1` for encoders.
+            columns: A setting whose values are spread across the columns, such as "partition".
+            last: Take the mean of the scores in this many last rounds.
+            round: Take the score of this round.
+            best: Take the score of the round in which this validation metric, such as "val/top1", was best.
+            target: Add the rounds and the traffic that it took to reach this value, for the first metric that is
+                logged round by round.
+            modes: "max" or "min" for each metric whose name does not tell whether more is better.
         """
         runs = self if metrics else self._by_default()
         labels, directions = runs._labels(columns), Directions(runs._experiments, modes)
@@ -155,9 +187,13 @@ class Runs:
     def plot(
         self, metrics: str | Sequence[str] | None = None, *, columns: str | None = None, x: str = "round"
     ) -> "Figure":
-        """Draw the finished seeds' mean ± sample standard deviation against `x`: "round", "bytes" or simulated "time".
+        """Return a Matplotlib figure of each experiment's curve, as the mean ± sample deviation of its finished seeds.
 
-        Evaluations among `metrics` have no curve and are passed over; if none is left, the default is drawn.
+        Args:
+            metrics: The key of a metric or a list of keys, with the same default as in `table`. Scores from `flight
+                evaluate` have no curve and are passed over. If none is left, the default is drawn.
+            columns: A setting that gets one panel for each of its values.
+            x: What the horizontal axis shows: "round", the traffic in "bytes", or the simulated "time".
         """
         from flight.analysis.curves import plot  # a table alone should not wait for matplotlib
 
@@ -176,6 +212,11 @@ class Runs:
 
 
 def read_runs(*folders: str | os.PathLike[str]) -> Runs:
-    """Read every run in or below `folders`. Of two finished copies of a run, the first found is used."""
+    """Read run folders, for tables, curves and pandas frames.
+
+    Args:
+        *folders: Folders that are runs, or that hold runs at any depth. Of two finished copies of a run, the first
+            that is found is used.
+    """
     found, notes = find_runs(*folders)
     return Runs(map(read_run, found), notes)

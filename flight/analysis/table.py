@@ -52,9 +52,12 @@ class Row:
 
 
 class Table:
-    """Mean, sample standard deviation and number of seeds, made by `Runs.table`.
+    """A table with the mean, the sample standard deviation and the number of seeds for each experiment.
 
-    `notes` says what was left out and why.
+    `Runs.table` makes one. It prints as Markdown, and a notebook shows it as a table.
+
+    Attributes:
+        notes: Sentences that say what was left out, and why.
     """
 
     def __init__(self, rows: Sequence[Row], columns: Sequence[Column], notes: Sequence[str]) -> None:
@@ -63,7 +66,11 @@ class Table:
         self.notes = list(notes)
 
     def frame(self) -> pd.DataFrame:
-        """One line for each cell, not rounded: label, column (if pivoted), metric, mean, std, n, gaps."""
+        """Return a frame with one row for each cell of the table, without rounding.
+
+        Its columns are `label`, `metric`, `mean`, `std`, `n` and `gaps`, which says why seeds are missing. A table
+        that was made with `columns` also has `column`.
+        """
         frame = pd.DataFrame(
             {
                 "label": row.label,
@@ -82,7 +89,11 @@ class Table:
         return frame if self._pivoted else frame.drop(columns="column")
 
     def csv(self, digits: int = 2) -> str:
-        """The lines of `frame`. A number that does not exist is an empty field."""
+        """Return the rows of `frame` as CSV text, in which a number that does not exist is an empty field.
+
+        Args:
+            digits: The number of digits after the decimal point.
+        """
         check_count("digits", digits, least=0)
         frame = self.frame()
         for name in frame.columns.intersection(["label", "column", "metric"]):
@@ -90,6 +101,12 @@ class Table:
         return frame.to_csv(index=False, float_format=f"%.{digits}f", lineterminator="\n").removesuffix("\n")
 
     def markdown(self, digits: int = 2, bold: bool = False) -> str:
+        """Return the table as Markdown text.
+
+        Args:
+            digits: The number of digits after the decimal point.
+            bold: Whether to print the best mean of each column in bold. Means that print alike are equally good.
+        """
         titles = [
             f"{column.metric}: {column.pivot}" if column.pivot else column.metric for column in self._columns
         ]
@@ -103,7 +120,12 @@ class Table:
         )
 
     def latex(self, digits: int = 2, bold: bool = False) -> str:
-        r"""A `tabular` that needs only `\usepackage{booktabs}`."""
+        """Return the table as a LaTeX `tabular`, which needs only the package `booktabs`.
+
+        Args:
+            digits: The number of digits after the decimal point.
+            bold: Whether to print the best mean of each column in bold. Means that print alike are equally good.
+        """
         headings = [escaping.latex(heading) for heading in self._headings or ["runs"]]
         lines = [rf"\begin{{tabular}}{{{'l' * len(headings)}{'c' * len(self._columns)}}}", r"\toprule"]
         if self._pivoted:

@@ -16,7 +16,15 @@ class Compressor(Callback, ABC):
 
     @abstractmethod
     def compress(self, update: Update, round: Round) -> Update:
-        """A finite update with its `delta` decoded, and with its cost in `nbytes`."""
+        """Compress one update. It is called for each finite update on its way to the server.
+
+        Args:
+            update: What the client would send without compression.
+            round: The round in progress.
+
+        Returns:
+            The update with the `delta` that the server would decode, and with its cost in `nbytes`.
+        """
 
     def setup(self, run: Run) -> None:
         check_only(run.plan, Compressor, "TopK or Quantize")

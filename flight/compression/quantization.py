@@ -12,9 +12,13 @@ from flight.errors import SetupError, check_count, check_range
 
 
 def quantize(tensor: Tensor, bits: int, uniforms: Tensor) -> Tensor:
-    """Round each value to one of 2^`bits` even levels between the extremes of `tensor`, so that its mean is right.
+    """Round each value at random to one of a few even levels between the tensor's extremes, without bias.
 
-    A value is rounded up if its entry of `uniforms`, from [0, 1), is below its share of the way to the next level.
+    Args:
+        tensor: The values to round.
+        bits: The bits for each value, from 1 to 16, which give 2^`bits` levels.
+        uniforms: Draws from [0, 1) in the shape of `tensor`. A value is rounded up if its draw is below its share of
+            the way to the next level.
     """
     _check_bits("bits", bits)
     if uniforms.shape != tensor.shape:
@@ -32,10 +36,13 @@ def quantize(tensor: Tensor, bits: int, uniforms: Tensor) -> Tensor:
 
 
 class Quantize(Compressor):
-    """A client sends each parameter tensor of its delta as its two extremes and `bits` for each value.
+    """A callback that compresses uploads by rounding each delta at random to a few levels (Suresh et al., 2017).
+
+    A client sends each parameter tensor of its delta as its two extremes and a few bits for each value. Downloads and
+    buffers are not compressed.
 
     Args:
-        bits: From 1 to 16.
+        bits: The bits for each value, from 1 to 16.
     """
 
     def __init__(self, bits: int = 8) -> None:

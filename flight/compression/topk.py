@@ -16,7 +16,12 @@ _SLACK = 1 + 1e-12  # so that 0.29 of 100 entries are 29
 
 
 def top_k(vector: Tensor, k: int) -> Tensor:
-    """Keep the `k` entries of `vector` that are largest in magnitude, and zero the rest. Ties go to the first."""
+    """Keep the entries of a vector that are largest in magnitude, and set the rest to zero.
+
+    Args:
+        vector: A tensor of one dimension, which is not changed.
+        k: The number of entries to keep. Ties go to the first.
+    """
     check_count("k", k, least=0)
     if vector.dim() != 1:
         raise SetupError(f"top_k got the shape {tuple(vector.shape)}: flatten it to one dimension.")
@@ -29,11 +34,14 @@ def top_k(vector: Tensor, k: int) -> Tensor:
 
 
 class TopK(Compressor):
-    """A client sends only the largest entries of its whole flat delta, each as a value and a 4-byte index.
+    """A callback that compresses uploads by sending only the largest entries of each delta (Stich et al., 2018).
+
+    They are chosen over the whole flat delta, and each costs its value and a 4-byte index. Downloads and buffers are
+    not compressed.
 
     Args:
-        fraction: The share of the entries that is sent, rounded down, but at least one.
-        error_feedback: The client keeps what it did not send, and adds that to its next delta.
+        fraction: The share of the entries that is sent. Their number is rounded down, but is at least one.
+        error_feedback: Whether the client keeps what it did not send, and adds that to its next delta.
     """
 
     def __init__(self, fraction: float = 0.01, error_feedback: bool = True) -> None:

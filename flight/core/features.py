@@ -70,7 +70,14 @@ class FeatureRule(ClientRule):
         return [model.get_submodule(str(path)) for path in paths]
 
     def features(self, model: LightningModule, visit: Visit) -> list[Tensor]:
-        """The backbone's output h for each view, as (batch, width). Without a backbone, the input of `head`."""
+        """Return the backbone's output in this training step, as one (batch, width) tensor for each view.
+
+        Call it in `extra_loss`. For a module without a backbone, it returns the input of the layer `head`.
+
+        Args:
+            model: The client's module.
+            visit: The visit in progress.
+        """
         path = feature_paths(model)[0]
         if path is not None:
             return self._views(model, visit, path, self._outputs(model, visit, path))
@@ -79,12 +86,25 @@ class FeatureRule(ClientRule):
         return self._views(model, visit, HEAD, inputs)
 
     def projections(self, model: LightningModule, visit: Visit) -> list[Tensor]:
-        """The projector's output z for each view, as (batch, width)."""
+        """Return the projector's output in this training step, as one (batch, width) tensor for each view.
+
+        Call it in `extra_loss`, in a rule whose `reads_projections` is true.
+
+        Args:
+            model: The client's module.
+            visit: The visit in progress.
+        """
         path = str(feature_paths(model)[1])
         return self._views(model, visit, path, self._outputs(model, visit, path))
 
     def log_term(self, name: str, term: Tensor, visit: Visit) -> None:
-        """Report a term of the loss as `train/<name>`, averaged over the visit as `train/loss` is."""
+        """Report a term of the loss, averaged over the visit as `train/loss` is.
+
+        Args:
+            name: The metric's name, which gets the prefix `train/`.
+            term: The term's value in this step.
+            visit: The visit in progress.
+        """
         visit.recorder.add(f"train/{name}", term, visit.recorder.batch_size)
 
     def _outputs(self, model: nn.Module, visit: Visit, path: str) -> list[Any]:

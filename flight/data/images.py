@@ -26,13 +26,18 @@ _WHITE = torch.tensor(255.0, dtype=torch.float32, device="cpu")
 
 
 class ImageSet(Dataset[tuple[Tensor, int]]):
-    """Images of one size with their labels, where -1 means unlabelled.
+    """A torch data set of images of one size, with their labels, which can also serve whole batches quickly.
 
-    `pixels` is uint8, (images, channels, height, width). `rows` chooses among them, and `labels` has
-    one entry for each chosen image. A memory-mapped set is pickled by its path.
+    An item is a pair of a float image with values from 0 to 1 and its label. Subsets share their pixels, and a set
+    that is memory-mapped from the cache is pickled by its path.
 
-    A subclass may override `__getitem__`, `get_batch` or both. Its subsets then read through it. `labels`,
+    A subclass may override `__getitem__`, `get_batch` or both, and its subsets then read through it. `labels`,
     `statistics` and `fingerprint` go on describing what is stored.
+
+    Args:
+        pixels: The images, as uint8 of shape (images, channels, height, width).
+        labels: A whole number for each image of the set, where -1 means unlabelled. By default all are unlabelled.
+        rows: The indices into `pixels` of the images that belong to the set. By default all do.
     """
 
     gives_tensors = True  # so a long `get_batch` can be cut into shorter ones
@@ -85,12 +90,13 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Channels, height and width of one image."""
+        """The channels, height and width of one image."""
         _, channels, height, width = self._pixels.tensor.shape
         return channels, height, width
 
     @property
     def labels(self) -> Tensor:
+        """Each image's label, as an int64 tensor on the CPU, where -1 means unlabelled."""
         return self._stored_labels
 
     @labels.setter
@@ -99,7 +105,7 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     @property
     def rows(self) -> Tensor:
-        """Where each image lies among the shared pixels."""
+        """Each image's index among the pixels that the set shares with others."""
         return self._rows
 
     @property
@@ -109,11 +115,19 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
 
     @property
     def device(self) -> torch.device:
-        """Where `get_batch` puts its result. `labels` and single items are always on the CPU."""
+        """The device on which `get_batch` puts its result. `labels` and single items are always on the CPU."""
         return self._placed[0].device
 
     def get_batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Fresh float32 images (batch, channels, height, width) in [0, 1], and their int64 labels."""
+        """Return several images and their labels at once. flight calls it for each batch, instead of reading items.
+
+        Args:
+            indices: A tensor with the images' places in this set.
+
+        Returns:
+            New float32 images of shape (batch, channels, height, width) with values from 0 to 1, and their int64
+            labels.
+        """
         pixels, rows, labels = self._placed
         if not (indices.is_cpu and rows.is_cpu):
             indices = indices.to(rows.device, non_blocking=rows.is_cuda)
@@ -121,7 +135,11 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return images.div_(_WHITE), labels.index_select(0, indices)
 
     def subset(self, indices: Integers) -> "ImageSet":
-        """The images at `indices`, in that order, without a copy of their pixels."""
+        """Return some of the images as a new set, without copying their pixels.
+
+        Args:
+            indices: The images' places in this set, in the order that they are to have.
+        """
         chosen = _integers(indices, "Indices")
         if not reads_as(self, ImageSet):
             return _Part(self, chosen)
@@ -130,24 +148,40 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return part.to(self.device)
 
     def shares_pixels(self, other: "ImageSet") -> bool:
+        """Return whether two sets draw on the same stored pixels, as the subsets of one set do.
+
+        Args:
+            other: The set to compare with.
+        """
         return self._pixels is other._pixels
 
     @staticmethod
     def joined(sets: "Sequence[ImageSet]") -> "ImageSet":
-        """Sets that share their pixels, one after another."""
+        """Return one set that holds the images of several, one after another.
+
+        Args:
+            sets: The sets to join. They must all share their pixels, as the subsets of one set do.
+        """
         labels, rows = torch.cat([part.labels for part in sets]), torch.cat([part.rows for part in sets])
         return ImageSet(sets[0]._pixels, labels, rows)
 
     def relabelled(self, labels: Integers) -> "ImageSet":
-        """The same images with other labels, without a copy of their pixels."""
+        """Return the same images with other labels, without copying their pixels.
+
+        Args:
+            labels: A whole number for each image, where -1 means unlabelled.
+        """
         other = copy.copy(self)
         other.labels = labels
         return other.to(self.device)
 
     def to(self, device: torch.device | str) -> "ImageSet":
-        """This set with its pixels on `device`, or on the CPU if they would crowd it.
+        """Return this set with its pixels on a device, or on the CPU if they would crowd that device.
 
         The pixels are moved once for all the subsets that share them.
+
+        Args:
+            device: The device, such as "cuda".
         """
         pixels = self._pixels.on(torch.device(device))
         if pixels is self._placed[0]:
@@ -160,15 +194,15 @@ class ImageSet(Dataset[tuple[Tensor, int]]):
         return moved
 
     def fingerprint(self) -> str:
-        """A hash of the shared pixels, of which images this set holds, and of their labels."""
+        """Return a hash of the pixels, the choice of images and the labels, by which a run knows its data again."""
         digest = hashlib.sha256(f"{self._pixels.digest()}{self.shape}".encode())
         digest.update(self._rows.numpy().tobytes() + self.labels.numpy().tobytes())
         return digest.hexdigest()
 
     def statistics(self) -> tuple[list[float], list[float]]:
-        """Mean and standard deviation of each channel, on the scale of `get_batch`.
+        """Return a list of each channel's mean and a list of its standard deviation, on the scale from 0 to 1.
 
-        Sums are whole numbers, so neither order nor threads change them. A constant channel has
+        They come from sums of whole numbers, so neither order nor threads change them. A constant channel has the
         deviation 0.
         """
         channels, height, width = self.shape
@@ -210,13 +244,25 @@ class _Part(ImageSet):
 
 @dataclass(frozen=True)
 class ImageData:
-    """What `load_images` found.
+    """A source of images with its splits, which `partition` deals to clients.
 
-    `knn_bank` and `knn_queries` hold labelled images only, and are None together. `sites` names the
-    site of each training image, and `groups` its group, such as a patient. `test_sites` and `test_groups`
-    do the same for the test images. None marks an image that is in no group, or a test image of no site.
-    `fingerprint` covers the whole source as decoded, whatever the seed and the limits. `report` is for
-    people; `record` holds the same facts in full, for JSON. `labelled_set` is what `labelled_root` names.
+    `load_images` returns one. For arrays that you already have, write `ImageData(train=ImageSet(pixels, labels))`.
+
+    Args:
+        train: The training images.
+        test: The test images, if there are any.
+        knn_bank: The labelled images whose votes give the kNN score. It is None if and only if `knn_queries` is.
+        knn_queries: The labelled images that the kNN score classifies.
+        classes: The name of each class, from label 0.
+        sites: The name of each training image's site, if the images come from several.
+        fingerprint: A hash of the whole source as it was decoded, whatever the seed and the limits.
+        report: Lines for the user that say what was found.
+        record: The same facts in full, as data for JSON.
+        test_sites: The name of each test image's site, with None for an image that belongs to no site.
+        groups: Each training image's group, such as its patient, with None for an image that is in no group. The
+            images of a group stay together when they are dealt.
+        test_groups: Each test image's group, likewise.
+        labelled_set: The labelled source that `labelled_root` names, which scores unlabelled training.
     """
 
     train: ImageSet

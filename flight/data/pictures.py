@@ -29,7 +29,11 @@ _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 @typed
 def partition_figure(partition: Partition) -> Figure:
-    """Each client's training images: by class as a heat map, and in all as a bar beside it."""
+    """Return a Matplotlib figure of each client's training images: by class as a heat map, and in all as a bar.
+
+    Args:
+        partition: What `flight.data.partition` returned.
+    """
     sizes, counts, classes = np.array(partition.sizes), partition.counts, list(partition.classes)
     if (unlabelled := sizes - counts.sum(axis=1)).any():
         counts, classes = np.column_stack([counts, unlabelled]), [*classes, "(no label)"]
@@ -66,7 +70,14 @@ def partition_figure(partition: Partition) -> Figure:
 
 @typed
 def pairs_figure(images: ImageSet, augment: Callable[..., Any], seed: int, count: int = 10) -> Figure:
-    """`count` images chosen by the seed, each above two of its views. Global generators are left as found."""
+    """Return a Matplotlib figure of a few images, each above two of its augmented views.
+
+    Args:
+        images: The set from which the images are chosen.
+        augment: The function that makes one random view of a batch.
+        seed: The seed of the choice and of the views. The global generators are left as they were.
+        count: The number of images to show.
+    """
     check_count("count", count)
     if not len(images):
         raise SetupError("There are no images to show.")

@@ -20,9 +20,16 @@ _MOST_SETS = 32
 
 
 class CollapseMonitor(Callback):
-    """Logs the spread and effective rank of `encode`'s and `project`'s output, and warns if they collapse.
+    """A callback that warns if an encoder has collapsed, so that it gives nearly the same output for every input.
 
-    They are measured on up to `examples` evenly spaced examples of the data sets given.
+    It needs no labels. At each evaluation it logs the spread and the effective rank of what the module's `encode`
+    returns, as `features/...`, and of what its `project` returns, as `projection/...`. A Federation adds one by
+    itself for a self-supervised module.
+
+    Args:
+        datasets: The data sets to measure on, such as the clients' training data. Of more than 32, an evenly spaced
+            choice is used.
+        examples: About how many examples to measure on, which are evenly spaced in those sets.
     """
 
     def __init__(self, datasets: Sequence[Any], examples: int = 512) -> None:

@@ -9,11 +9,17 @@ from flight.runfolder.record import DIRECTIONS
 
 
 class EarlyStopping(Callback):
-    """Stops after `patience` evaluations in a row that fail to beat the best by more than `min_delta`.
+    """A callback that ends a run once a validation metric has stopped improving.
 
-    The final model is the last round's. summary.json gives the best value and its round under `best`.
-    `mode` is "max" or "min"; by default it follows a torchmetrics Metric's `higher_is_better`, else the
-    metric's name. Where neither tells, the metric is maximised, with a warning.
+    The final model is that of the last round, not of the best. summary.json gives the best value and its round under
+    `best`.
+
+    Args:
+        monitor: The key of the metric to watch. Test and kNN scores are refused, since test data must choose nothing.
+        patience: The number of evaluations in a row without improvement after which the run ends.
+        min_delta: An evaluation counts as an improvement only if it beats the best by more than this.
+        mode: "max" if more is better, or "min". By default it follows a torchmetrics Metric's `higher_is_better`, or
+            else the metric's name. If neither tells, flight guesses and warns.
     """
 
     affects_results = True
@@ -83,7 +89,7 @@ class EarlyStopping(Callback):
             round.stop(f"{self.monitor} did not improve in {waited} evaluations")
 
     def on_fit_end(self, run: Run) -> None:
-        """A last round between two evaluations may have been scored only after its end, and may be the best."""
+        # A last round between two evaluations may have been scored only after its end, and may be the best.
         number = len(run.rows) - 1
         if run.status == "finished" and number % run.plan.evaluate_every and self.monitor in run.rows[-1]:
             last = Round(run, number)

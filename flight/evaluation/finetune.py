@@ -30,10 +30,23 @@ def finetune(
     seed: int = 0,
     device: torch.device = seeding.CPU,
 ) -> nn.Sequential:
-    """A copy of `backbone` and a new head after Adam's last epoch, in evaluation mode (Zhuang et al., 2022).
+    """Train a copy of a backbone and a new head on a few labelled images, as Zhuang et al. (2022) do.
 
-    Images are not augmented. `head` is "linear" or "mlp". A `frozen` backbone keeps its weights and its
-    BatchNorm statistics.
+    It trains with Adam, and does not augment the images.
+
+    Args:
+        backbone: The network that maps images to features, which is not changed. It needs an attribute `width`.
+        labelled: The training images, of which there must be two or more, each with a label.
+        epochs: The number of passes over them.
+        batch_size: The number of images in a batch.
+        lr: The learning rate.
+        head: The kind of head: "linear" or "mlp".
+        frozen: Whether the backbone keeps its weights and BatchNorm's statistics, so that only the head learns.
+        seed: The seed of the head's first weights and of the shuffling.
+        device: The device to train on, where the result stays.
+
+    Returns:
+        The trained backbone and head after the last epoch, as one module in evaluation mode that returns logits.
     """
     check_count("epochs", epochs)
     check_count("batch_size", batch_size, least=2)

@@ -31,10 +31,19 @@ class Voting:
 
 
 def knn_predict(queries: Tensor, bank: Tensor, labels: Tensor, k: int, temperature: float) -> Tensor:
-    """A label for each query: its `k` most similar bank items vote with weight exp(similarity / temperature).
+    """Classify features by a weighted vote of their nearest neighbours under cosine similarity (Wu et al., 2018).
 
-    Maps (queries, width), (items, width) and (items,) to (queries,). Features need not be normalised. `k` is
-    capped at the bank's size, ties go to the lowest label, and the memory used does not grow with the bank.
+    Features need not be normalised, and the memory that is used does not grow with the bank.
+
+    Args:
+        queries: The features to classify, of shape (queries, width).
+        bank: The features of labelled examples, of shape (items, width).
+        labels: The label of each item in the bank.
+        k: The number of neighbours that vote, or the bank's size if that is less.
+        temperature: Each neighbour votes with the weight exp(similarity / temperature).
+
+    Returns:
+        A label for each query. A tie goes to the lowest label.
     """
     found = neighbours(queries, bank, k)
     check_comparable(queries, bank)

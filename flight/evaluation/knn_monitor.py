@@ -27,10 +27,19 @@ class KNNSettings(Callback):
 
 
 class KNNMonitor(KNNSettings):
-    """Logs `knn/top1` of labelled `queries` against a labelled `bank`, with the k, temperature and layer used.
+    """A callback that scores the encoder at each evaluation by its nearest neighbours, as the metric `knn/top1`.
 
-    Where clients have models of their own, each is scored and `knn/top1` is their mean. A query that is itself
-    in the bank, through whatever subsets, is not its own neighbour. An encoder's `val/top1` takes these settings too.
+    `Federation(knn_data=...)` adds one with the default settings. If clients have models of their own, each is
+    scored, and `knn/top1` is their mean. A query that is itself in the bank is not its own neighbour. An encoder's
+    `val/top1` is also a vote of neighbours, and takes these settings too.
+
+    Args:
+        bank: A data set of (input, label) pairs, whose features vote.
+        queries: A data set of (input, label) pairs to classify.
+        k: The number of neighbours that vote, or the bank's size if that is less.
+        temperature: Each neighbour votes with the weight exp(cosine similarity / temperature).
+        layer: Which features are compared: "backbone" for the output of `encode`, or "projector" for that of
+            `project`.
     """
 
     def __init__(

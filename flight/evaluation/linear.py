@@ -25,13 +25,24 @@ def linear_predict(
     standardize: bool = True,
     seed: int = 0,
 ) -> Tensor:
-    """A label for each query, from one linear layer that Adam fits to `features` under cross-entropy.
+    """Classify features by a linear probe, which is one linear layer that Adam fits under cross-entropy.
 
-    Maps (queries, width), (items, width) and (items,) to (queries,). The queries play no part in the fit.
+    The procedure is that of Zhuang et al. (2022), with two guards against a fit that stops far from its optimum.
+    `standardize=False, min_steps=0` turns them off.
 
-    The recipe is that of Zhuang et al. (2022), with two guards against a fit that stops far from its
-    optimum: each feature is standardised by its training mean and deviation, and a small set gets
-    enough epochs for `min_steps` steps. `standardize=False, min_steps=0` turns them off.
+    Args:
+        queries: The features to classify, of shape (queries, width). They play no part in the fit.
+        features: The features to fit on, of shape (items, width).
+        labels: The label of each of those items.
+        epochs: The number of passes over them.
+        batch_size: The number of items in a batch.
+        lr: The learning rate.
+        min_steps: The fewest optimiser steps. A small set gets as many more epochs as this needs.
+        standardize: Whether to standardise each feature by its mean and deviation in `features`.
+        seed: The seed of the shuffling.
+
+    Returns:
+        A label for each query.
     """
     classes, logits = linear_logits(
         queries, features, labels, epochs, batch_size, lr, min_steps, standardize, seed

@@ -60,5 +60,12 @@ class Fault(Callback):
             yield replace(update, delta=self.corrupt(update, round), faulty=True) if faulty else update
 
     def corrupt(self, update: Update, round: Round) -> Tensor:
-        """What a faulty client sends in place of its delta."""
+        """Return what a faulty client sends in place of its delta. It is called for each such client's update.
+
+        A fault whose clients collude, as under `ALIE` and `IPM`, uses `forge` instead.
+
+        Args:
+            update: The update from the client's honest training.
+            round: The round in progress.
+        """
         return update.delta

@@ -22,7 +22,11 @@ class Colluding(Fault, ABC):
 
     @abstractmethod
     def forge(self, honest: Rows) -> Tensor:
-        """Map the honest (clients, parameters) deltas to the (parameters,) that faulty clients send."""
+        """Return the delta that all faulty clients send. It is called once a round's updates are all in.
+
+        Args:
+            honest: The finite deltas of the honest clients, of shape (clients, parameters).
+        """
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
         if self.faulty.isdisjoint(round.present):
@@ -40,10 +44,16 @@ class Colluding(Fault, ABC):
 
 
 class ALIE(Colluding):
-    """A Little Is Enough (Baruch et al., 2019): the honest mean minus `scale` standard deviations.
+    """A Little Is Enough (Baruch et al., 2019): faulty clients send the honest mean, shifted by a few deviations.
 
-    `clients` is a count or a list of ids. `scale` is the paper's z. "auto" derives it by their rule, once,
-    from `clients_per_round` and the number of faulty clients expected among them.
+    They see the round's honest updates, and all send the same delta.
+
+    Args:
+        clients: The number of faulty clients, or a list of their ids. Given a number, the seed alone chooses them, so
+            runs that differ in the fault or the aggregator have the same ones.
+        scale: The paper's z, which is the number of standard deviations that is subtracted from each coordinate's
+            mean. "auto" derives it by the paper's rule, once, from `clients_per_round` and the number of faulty
+            clients expected among them.
     """
 
     def __init__(self, clients: int | Sequence[int] = 1, scale: float | str = 1.5) -> None:
@@ -75,9 +85,15 @@ class ALIE(Colluding):
 
 
 class IPM(Colluding):
-    """Inner-product manipulation (Xie et al., 2019): −`scale` times the honest mean.
+    """Inner-product manipulation (Xie et al., 2019): faulty clients send a negative multiple of the honest mean.
 
-    `clients` is a count or a list of ids. With b faulty among n, a scale above (n − b) / b reverses the mean.
+    They see the round's honest updates, and all send the same delta.
+
+    Args:
+        clients: The number of faulty clients, or a list of their ids. Given a number, the seed alone chooses them, so
+            runs that differ in the fault or the aggregator have the same ones.
+        scale: They send minus this times the honest mean. With b faulty clients among n, a scale above (n − b) / b
+            reverses the mean of all.
     """
 
     def __init__(self, clients: int | Sequence[int] = 1, scale: float = 2.0) -> None:

@@ -11,7 +11,13 @@ from flight.faults.base import Fault
 
 
 class SignFlip(Fault):
-    """The `clients`, a count or a list of ids, send −`scale` times the delta of their honest training."""
+    """A fault in which some clients train honestly and then send their delta reversed.
+
+    Args:
+        clients: The number of faulty clients, or a list of their ids. Given a number, the seed alone chooses them, so
+            runs that differ in the fault or the aggregator have the same ones.
+        scale: They send minus this times their delta.
+    """
 
     def __init__(self, clients: int | Sequence[int] = 1, scale: float = 1.0) -> None:
         super().__init__(clients)
@@ -23,7 +29,13 @@ class SignFlip(Fault):
 
 
 class Gaussian(Fault):
-    """The `clients`, a count or a list of ids, send normal noise of standard deviation `scale`."""
+    """A fault in which some clients send normal noise in place of their delta.
+
+    Args:
+        clients: The number of faulty clients, or a list of their ids. Given a number, the seed alone chooses them, so
+            runs that differ in the fault or the aggregator have the same ones.
+        scale: The standard deviation of the noise in each coordinate.
+    """
 
     def __init__(self, clients: int | Sequence[int] = 1, scale: float = 1.0) -> None:
         super().__init__(clients)

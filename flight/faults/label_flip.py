@@ -16,10 +16,14 @@ _MESSAGE = "label_flip_classes"
 
 
 class LabelFlip(Fault):
-    """The `clients`, a count or a list of ids, train with each label y replaced by `classes` − 1 − y.
+    """A fault in which some clients train on wrong labels, with each label y replaced by `classes` − 1 − y.
 
-    `classes` defaults to that attribute of the client's model. A batch is (inputs, labels, ...), or a dict
-    with the key "labels".
+    A batch must be (inputs, labels, ...), or a dict with the key "labels".
+
+    Args:
+        clients: The number of faulty clients, or a list of their ids. Given a number, the seed alone chooses them, so
+            runs that differ in the fault or the aggregator have the same ones.
+        classes: The number of classes. By default it is the attribute `classes` of the client's module.
     """
 
     def __init__(self, clients: int | Sequence[int] = 1, classes: int | None = None) -> None:

@@ -25,29 +25,35 @@ SMALL_IMAGE = 64  # up to this many pixels a side, a ResNet has a 3×3 stem and 
 
 
 class Backbone(nn.Module):
-    """Maps (batch, channels, size, size) to (batch, `width`).
+    """A network that maps images to feature vectors, on which the built-in models put their heads.
+
+    It takes a batch of shape (batch, channels, size, size) with values from 0 to 1, and returns (batch, `width`).
 
     Args:
-        name: "cnn" is four 3×3 convolutions of stride 2 with BatchNorm; "mlp" is dense layers; "resnet18" and
-            "resnet50" are torchvision's. "lenet" is the CIFAR network of FedDyn (Acar et al., 2021),
-            "convnet" that of clustered sampling (Fraboni et al., 2021), and "pfl_cnn" that of pfl-research.
-            "timm" and "torchvision" are any `arch` of that library, without its classifier.
-        channels: Of the images. A library's network takes grey ones as three equal channels.
+        name: The kind of network. "cnn" is 3×3 convolutions of stride 2 with BatchNorm, and "mlp" is dense layers.
+            "resnet18" and "resnet50" are torchvision's, with a smaller stem for images of up to 64 pixels. "lenet" is
+            the CIFAR network of FedDyn (Acar et al., 2021), "convnet" that of clustered sampling (Fraboni et al.,
+            2021), and "pfl_cnn" that of pfl-research. "timm" and "torchvision" are any `arch` of that library,
+            without its classifier.
+        channels: The number of channels that the images have. A library's network takes grey images as three equal
+            channels.
         size: The images' side in pixels.
-        widths: Layer widths of "cnn" (16, 32, 64, 128) or "mlp" (200, 200).
-        mean: Subtracted from each channel first. By default, that which the library's weights expect.
-        std: Divides each channel next.
-        init: "conv_default" starts a ResNet's kernels as `nn.Conv2d` does, instead of as torchvision does.
+        widths: The width of each layer of "cnn" or "mlp". The defaults are (16, 32, 64, 128) and (200, 200).
+        mean: A value for each channel, which is subtracted from the images first. By default nothing is, except that
+            a library's network gets the mean that its weights expect.
+        std: A value for each channel, by which the images are divided next. Give it together with `mean`.
+        init: "conv_default" starts a ResNet's kernels as `nn.Conv2d` does. By default they start as in torchvision.
         arch: The library's name for the network, and after a dot for its weights, as in "resnet18.a1_in1k".
-        pretrained: Start from the library's weights, which it downloads once.
-        weights: Start from the `state_dict` in this .safetensors, .pt or .pth file.
-        freeze: Keep the weights and BatchNorm's statistics as they are.
-        norm: "batch" by default. "group" replaces each BatchNorm with a GroupNorm of four channels a group, and
-            "group_ws" also standardises the convolutions' weights in each forward pass.
+        pretrained: Whether to start from the library's weights, which it downloads once.
+        weights: A .safetensors, .pt or .pth file with a `state_dict` to start from.
+        freeze: Whether to keep the weights and BatchNorm's statistics fixed in training.
+        norm: The kind of normalisation, which is "batch" by default. "group" replaces each BatchNorm with a GroupNorm
+            of four channels a group. "group_ws" also standardises the convolutions' weights in each forward pass.
 
     Attributes:
+        width: The length of a feature vector.
         architecture: The arguments that rebuild this backbone, which are saved with its weights.
-        weights_hash: Of the weights that it was given, if any. A run does not continue with others.
+        weights_hash: A hash of the weights that it was given, or None. A run does not continue with other weights.
     """
 
     fastest_loop = "graph"
@@ -152,6 +158,11 @@ class Backbone(nn.Module):
         return super().train(mode and not self._frozen)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the features, of shape (batch, `width`).
+
+        Args:
+            images: A batch of shape (batch, channels, size, size), with values from 0 to 1.
+        """
         if self._source:
             images = images.expand(-1, 3, -1, -1)
         if self.standardize:

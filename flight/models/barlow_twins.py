@@ -9,16 +9,18 @@ from flight.models.losses import barlow_twins_loss
 
 
 class BarlowTwins(SelfSupervised):
-    """Makes each column of the embeddings agree between the views, and differ from the other columns.
+    """Barlow Twins (Zbontar et al., 2021), whose embedding dimensions agree between views and differ from each other.
 
     Args:
-        backbone: Maps images to features of the length `backbone.width`.
-        augment: Makes each view of a batch.
-        optimizer: Makes the optimiser from the parameters.
-        hidden: Hidden width of the projector. By default it follows the backbone.
-        out: Its output width.
-        redundancy: The weight of the correlations between different columns.
-        scale: Multiplies the loss, so that it suits SGD at the other models' rate.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 2048, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 2048, or 64 on such a backbone.
+        redundancy: The weight of the correlations between different dimensions in the loss.
+        scale: A factor on the whole loss, so that it suits SGD at the other models' learning rate.
     """
 
     fastest_loop = "graph"

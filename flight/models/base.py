@@ -48,25 +48,46 @@ class SelfSupervised(ImageModel):
 
     @property
     def evaluated_encoder(self) -> Encoder:
+        """The encoder that is scored and saved, which holds a `backbone` and its `projector`."""
         return self.encoder
 
     @property
     def backbone(self) -> nn.Module:
+        """The network of that encoder that gives the features."""
         return self.evaluated_encoder.backbone
 
     def encode(self, images: Tensor) -> Tensor:
-        """The backbone's features."""
+        """Return the backbone's features, of shape (batch, width).
+
+        Args:
+            images: A batch of shape (batch, channels, height, width), with values from 0 to 1.
+        """
         return self.backbone(images)
 
     def project(self, features: Tensor) -> Tensor:
-        """The projector's output for the backbone's features."""
+        """Return the projector's output, which is the embedding that the loss sees.
+
+        Args:
+            features: The backbone's features, as `encode` returns them.
+        """
         return self.evaluated_encoder.projector(features)
 
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """Return the method's loss as a scalar tensor. `training_step` calls it once for each batch.
+
+        Args:
+            x1: The first view of each image in the batch.
+            x2: The second view of the same images, in the same order.
+        """
         raise NotImplementedError
 
     def views(self, batch: Any, count: int = 2) -> list[Tensor]:
-        """One or two views of a batch: fresh ones, or else those that the data set supplies."""
+        """Return a list of views of a batch. They are made by `augment`, unless the data supply them.
+
+        Args:
+            batch: A tensor of images, a pair of (images, labels), or ((view 1, view 2), labels).
+            count: The number of views, which is 1 or 2.
+        """
         images = batch if isinstance(batch, Tensor) else batch[0]
         if not isinstance(images, Tensor):
             x1, x2 = images

@@ -13,17 +13,24 @@ from flight.models.losses import byol_loss
 
 
 class BYOL(SelfSupervised):
-    """An online encoder and a predictor chase a slowly following target encoder.
+    """Bootstrap Your Own Latent (Grill et al., 2020), which learns to predict a slowly moving copy of itself.
 
-    The target stays with the client, unless an update rule aggregates it.
+    The online encoder is a backbone and a small network on top, the projector. A predictor maps its output for one
+    view of an image to the output of the copy, the target encoder, for another view. The target stays with the
+    client, unless an update rule aggregates it.
 
     Args:
-        hidden: Hidden width of the projector and the predictor. By default it follows the backbone.
-        out: Their output width.
-        predictor: "mlp", "linear" or "none".
-        stop_gradient: If false, the optimiser trains the target too.
-        ema: Whether the target follows the online encoder after each optimiser step.
-        momentum: The share of itself that the target then keeps.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector and the predictor. By default it is 4096, or 256 on a backbone with
+            fewer than 512 features.
+        out: Their output width. By default it is 2048, or 64 on such a backbone.
+        predictor: The kind of predictor: "mlp", "linear" or "none".
+        stop_gradient: Whether the target is kept from the gradient. If false, the optimiser trains it too.
+        ema: Whether the target moves towards the online encoder after each optimiser step.
+        momentum: The share of itself that the target keeps in each such move.
     """
 
     fastest_loop = "graph"
@@ -59,6 +66,7 @@ class BYOL(SelfSupervised):
 
     @property
     def auxiliary_modules(self) -> tuple[str, ...]:
+        """The layers that stay with the client and serve training alone: the target, unless it is aggregated."""
         return () if self.target_is_shared else ("target",)
 
     @property
@@ -66,6 +74,11 @@ class BYOL(SelfSupervised):
         return self.target if self.target_is_shared else self.encoder
 
     def on_weights_received(self, first: bool) -> None:
+        """Called at the start of each visit. In a client's first, it copies the online encoder into the target.
+
+        Args:
+            first: Whether this is the client's first visit.
+        """
         if first:
             self.target.load_state_dict(self.encoder.state_dict())
 

@@ -29,18 +29,21 @@ def fedx_loss(
     temperature: float = 0.1,
     target_temperature: float = 0.1,
 ) -> Tensor:
-    """A contrastive and a relational term within the client's model, and the same two against the global model.
+    """Return FedX's loss: a contrastive and a relational term within a model, and both against the global model.
+
+    A relational term asks that the two views of an image be alike in their similarities to random images.
 
     Args:
-        z1: One view's embeddings (batch, width).
-        z2: The other view's.
-        zr: Those of random images, to which both views should relate alike.
+        z1: The embeddings of the first view of each image, of shape (batch, width).
+        z2: The embeddings of the second view, in the same shape and order.
+        zr: The embeddings of the random images, of shape (images, width).
         p1: The predictor's output for `z1`.
-        p2: That for `z2`.
+        p2: The predictor's output for `z2`.
         g2: The global encoder's embeddings of the second view. They get no gradient.
-        gr: Its embeddings of the random images, likewise.
-        temperature: Divides the cosines.
-        target_temperature: Divides them in the mean of the two views' relations, which is their target.
+        gr: The global encoder's embeddings of the random images. They get no gradient either.
+        temperature: The temperature that divides the cosines.
+        target_temperature: The temperature in the target of the relational terms, which is the mean of the two views'
+            relations.
     """
     check_positive("temperature", temperature)
     check_positive("target_temperature", target_temperature)
@@ -56,18 +59,20 @@ def fedx_loss(
 
 
 class FedX(SelfSupervised):
-    """SimCLR that also keeps its relations to random images, and distils the encoder that it received.
+    """FedX (Han et al., 2022), which is SimCLR that also learns from the global encoder that it received.
 
-    It trains only in a Federation, whose visits bring both.
+    It also keeps the two views of an image alike in their similarities to random images. It trains only in a
+    Federation, whose visits bring both the encoder and those images.
 
     Args:
-        backbone: The network that gives the features.
-        augment: Makes a view of a batch.
-        optimizer: Builds the optimiser from the parameters.
-        hidden: Hidden width of the projector and the predictor. By default it follows the backbone.
-        out: Their output width.
-        temperature: See `fedx_loss`.
-        target_temperature: See `fedx_loss`.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector and the predictor. By default it is 256.
+        out: Their output width. By default it is 256, or 64 on a backbone with fewer than 512 features.
+        temperature: The temperature that divides the cosines in `fedx_loss`.
+        target_temperature: The temperature in the target of that loss's relational terms.
     """
 
     fastest_loop = "graph"
@@ -93,6 +98,7 @@ class FedX(SelfSupervised):
         self.temperature, self.target_temperature = temperature, target_temperature
 
     def client_rules(self) -> list[ClientRule]:
+        """Return the client rule that brings the received encoder and the random images. `fit` calls it."""
         return [FedXClient()]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -106,6 +112,13 @@ class FedX(SelfSupervised):
         return loss
 
     def distilled_loss(self, x1: Tensor, x2: Tensor, xr: Tensor) -> Tensor:
+        """Return `fedx_loss` of one batch. `training_step` calls it in place of `loss`.
+
+        Args:
+            x1: The first view of each image in the batch.
+            x2: The second view of the same images.
+            xr: One view each of as many random images.
+        """
         z1, z2, zr = self.encoder(torch.cat([x1, x2, xr])).chunk(3)
         p1, p2 = self.predictor(torch.cat([z1, z2])).chunk(2)
         g2, gr = self.received(torch.cat([x2, xr])).chunk(2)

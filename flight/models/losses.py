@@ -32,17 +32,43 @@ def symmetric_loss(z1: Tensor, z2: Tensor, *, stop_gradient: bool = True) -> Ten
 
 
 def simsiam_loss(p1: Tensor, p2: Tensor, z1: Tensor, z2: Tensor, *, stop_gradient: bool = True) -> Tensor:
-    """Each view's prediction against the other's projection, from -1 to 1 (Chen and He, 2021)."""
+    """Return SimSiam's loss (Chen and He, 2021), which lies between −1 and 1.
+
+    It is minus the cosine of each view's prediction with the other view's embedding, averaged over the views.
+
+    Args:
+        p1: The predictor's output for the first view of each image, of shape (batch, width).
+        p2: The predictor's output for the second view.
+        z1: The encoder's embeddings of the first view, in the same shape.
+        z2: The encoder's embeddings of the second view.
+        stop_gradient: Whether `z1` and `z2` are kept from the gradient.
+    """
     return -(_cosine(p1, z2, stop_gradient) + _cosine(p2, z1, stop_gradient)) / 2
 
 
 def byol_loss(p1: Tensor, p2: Tensor, t1: Tensor, t2: Tensor, *, stop_gradient: bool = True) -> Tensor:
-    """Each view's prediction against the other's target, summed, from 0 to 8 (Grill et al., 2020)."""
+    """Return BYOL's loss (Grill et al., 2020), which lies between 0 and 8.
+
+    It is 2 minus twice the cosine of each view's prediction with the other view's target, summed over the views.
+
+    Args:
+        p1: The predictor's output for the first view of each image, of shape (batch, width).
+        p2: The predictor's output for the second view.
+        t1: The target encoder's embeddings of the first view, in the same shape.
+        t2: The target encoder's embeddings of the second view.
+        stop_gradient: Whether `t1` and `t2` are kept from the gradient.
+    """
     return 4 - 2 * (_cosine(p1, t2, stop_gradient) + _cosine(p2, t1, stop_gradient))
 
 
 def nt_xent_loss(z1: Tensor, z2: Tensor, temperature: float) -> Tensor:
-    """Pick each embedding's other view out of the remaining 2 × batch - 1 (Chen et al., 2020)."""
+    """Return SimCLR's loss (Chen et al., 2020), for picking each embedding's other view out of all the others.
+
+    Args:
+        z1: The embeddings of the first view of each image, of shape (batch, width). They need not be normalised.
+        z2: The embeddings of the second view, in the same shape and order.
+        temperature: The temperature that divides the cosines.
+    """
     with torch.autocast(z1.device.type, enabled=False):
         z = _unit(torch.cat([z1, z2]))
         itself = torch.eye(len(z), dtype=torch.bool, device=z.device)
@@ -64,11 +90,11 @@ def moco_loss(q1: Tensor, q2: Tensor, k1: Tensor, k2: Tensor, queue: Tensor, tem
 
 
 def barlow_twins_loss(z1: Tensor, z2: Tensor, redundancy: float = 0.0051) -> Tensor:
-    """How far the two views' cross-correlation is from the identity (Zbontar et al., 2021).
+    """Return the loss of Barlow Twins (Zbontar et al., 2021): the views' cross-correlation against the identity.
 
     Args:
-        z1: One view's embeddings (batch, width), at least two rows.
-        z2: The other view's.
+        z1: The embeddings of the first view of each image, of shape (batch, width), with two rows or more.
+        z2: The embeddings of the second view, in the same shape and order.
         redundancy: The weight of the entries off the diagonal.
     """
     _check_views("barlow_twins_loss", z1, z2)
@@ -81,14 +107,15 @@ def barlow_twins_loss(z1: Tensor, z2: Tensor, redundancy: float = 0.0051) -> Ten
 def vicreg_loss(
     z1: Tensor, z2: Tensor, invariance: float = 25.0, variance: float = 25.0, covariance: float = 1.0
 ) -> Tensor:
-    """The sum of three terms, each scaled as in the code of Bardes et al. (2022).
+    """Return VICReg's loss, whose three terms are scaled as in the code of Bardes et al. (2022).
 
     Args:
-        z1: One view's embeddings (batch, width), at least two rows.
-        z2: The other view's.
-        invariance: The weight of the views' mean squared difference.
-        variance: That of the mean amount by which a column's deviation falls short of 1.
-        covariance: That of the squared covariances between columns, over the width, summed over the views.
+        z1: The embeddings of the first view of each image, of shape (batch, width), with two rows or more.
+        z2: The embeddings of the second view, in the same shape and order.
+        invariance: The weight of the mean squared difference between the views.
+        variance: The weight of the mean amount by which a column's standard deviation falls short of 1.
+        covariance: The weight of the squared covariances between columns, which are divided by the width and summed
+            over the views.
     """
     _check_views("vicreg_loss", z1, z2)
     with torch.autocast(z1.device.type, enabled=False):
@@ -103,12 +130,14 @@ def vicreg_loss(
 
 
 def spectral_loss(z1: Tensor, z2: Tensor, mu: float = 1.0) -> Tensor:
-    """Rewards the product of an image's views, and penalises the squared products of others' (HaoChen et al., 2021).
+    """Return the spectral contrastive loss (HaoChen et al., 2021).
+
+    It rewards the inner product of an image's two views, and penalises the squared products of different images.
 
     Args:
-        z1: One view's embeddings (batch, width), at least two rows.
-        z2: The other view's.
-        mu: Rows are shortened to at most √mu, and the loss is divided by mu.
+        z1: The embeddings of the first view of each image, of shape (batch, width), with two rows or more.
+        z2: The embeddings of the second view, in the same shape and order.
+        mu: The largest squared length of a row. Longer ones are shortened, and the loss is divided by `mu`.
     """
     _check_views("spectral_loss", z1, z2)
     if not mu > 0:

@@ -36,10 +36,25 @@ class KeyQueue(nn.Module):
 
 
 class MoCo(SelfSupervised):
-    """Tells each image's key from a queue of earlier keys. Version 2 is `projector="mlp", temperature=0.2`.
+    """Momentum Contrast (He et al., 2020), which tells an image's other view from a queue of earlier images.
 
-    The queue stays with the client, and the key encoder restarts from the weights received in each visit.
-    Batches are not shuffled across devices, as that does nothing on one.
+    A slowly moving copy of the encoder, the key encoder, embeds the other view, and those embeddings are the keys.
+    The queue of keys stays with the client, and the key encoder restarts from the weights received in each visit.
+    Batches are not shuffled across devices, as that does nothing on one. For version 2, give `projector="mlp",
+    temperature=0.2`.
+
+    Args:
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        projector: The kind of network on top of the backbone: "linear" or "mlp".
+        hidden: The hidden width of an "mlp" projector. By default it is the backbone's width, or 256 on a backbone
+            with fewer than 512 features.
+        out: The projector's output width. By default it is 128, or 64 on such a backbone.
+        temperature: The temperature that divides the cosines in the loss.
+        momentum: The share of itself that the key encoder keeps before each forward pass.
+        queue: The number of keys in the queue. Keep it below a client's number of images.
     """
 
     fastest_loop = "graph"
@@ -73,6 +88,11 @@ class MoCo(SelfSupervised):
         self.momentum = momentum
 
     def on_weights_received(self, first: bool) -> None:
+        """Called at the start of each visit, to copy the encoder that was received into the key encoder.
+
+        Args:
+            first: Whether this is the client's first visit, which makes no difference here.
+        """
         self.target.load_state_dict(self.encoder.state_dict())
 
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:

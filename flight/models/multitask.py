@@ -26,20 +26,29 @@ def contrast_head(width: int, dropout: float) -> nn.Sequential:
 
 
 class MultiTask(ImageModel):
-    """A shared backbone under a private linear head, and a projector for each label-free objective.
+    """An image classifier for clients whose classes differ, with a shared backbone and a private linear head.
 
-    It trains on its labels while `objective` is None, and otherwise on the one of `objectives` so named.
+    It also has the label-free objectives that `ATC` assigns, each with a projector of its own.
 
     Args:
-        classes: The size of this client's head. Its labels count from 0.
-        task_name: Scores are also averaged over the clients that have the same one.
-        augment: Makes the views of SimCLR and SimSiam, and varies the images of the task.
-        hidden: Hidden width of the projectors. By default it follows the backbone.
-        out: Their output width.
-        temperature: SimCLR's.
-        dropout: In the head under the contrastive loss.
-        label_sets: For a model of pooled data: the labels of each client that went into it. It is then scored
-            as they are, on each set's images with a choice among its labels, and the scores are averaged.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        classes: The number of classes in this client's head. Its labels count from 0.
+        task_name: The name of the client's task. Scores are also averaged over the clients that have the same one.
+        augment: A function that makes one random view of a batch. It makes the views of SimCLR and SimSiam, and
+            varies the images of the task.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projectors. By default it is 4096, or 256 on a backbone with fewer than 512
+            features.
+        out: Their output width. By default it is 2048, or 64 on such a backbone.
+        temperature: The temperature of the SimCLR objective.
+        dropout: The dropout rate in the head that feeds ATC's contrastive loss.
+        label_sets: For a model of pooled data, the labels of each client that went into it. It is then scored as
+            those clients are, on each set's images with a choice among that set's labels, and the scores are
+            averaged.
+
+    Attributes:
+        objectives: The names of the label-free objectives, which are "simclr", "simsiam" and "rotation".
+        objective: The one that it now trains on, which `ATC` sets. While it is None, it trains on its labels.
     """
 
     fastest_loop = "graph"
@@ -87,15 +96,35 @@ class MultiTask(ImageModel):
         self.objective: str | None = None
 
     def encode(self, images: Tensor) -> Tensor:
+        """Return the backbone's features, of shape (batch, width).
+
+        Args:
+            images: A batch of shape (batch, channels, height, width), with values from 0 to 1.
+        """
         return self.backbone(images)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits of this client's head, of shape (batch, classes).
+
+        Args:
+            images: A batch of shape (batch, channels, height, width), with values from 0 to 1.
+        """
         return self.head(self.backbone(images))
 
     def probe_inputs(self, batch: Any) -> Tensor:
+        """Return a batch's images. `ATC` calls it once, to blend its synthetic probe set from the clients' inputs.
+
+        Args:
+            batch: A pair of (images, labels) from the client's training data.
+        """
         return batch[0]
 
     def represent(self, images: Tensor) -> Tensor:
+        """Return the vectors that `ATC` compares between clients in its Contrast stage, of shape (items, width).
+
+        Args:
+            images: Items of the probe set.
+        """
         return self.contrast_head(self.backbone(images))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

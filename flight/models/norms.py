@@ -14,10 +14,12 @@ NORMS = ("batch", "group", "group_ws")
 
 
 def standardize_weight(weight: torch.Tensor) -> torch.Tensor:
-    """Each output filter minus its mean, over its unbiased deviation plus 1e-5.
+    """Return a layer's weight with each filter standardised, as `Backbone(norm="group_ws")` uses it.
+
+    Each filter has its mean subtracted, and is divided by its unbiased standard deviation plus 1e-5.
 
     Args:
-        weight: (filters, ...), with two values or more in each filter.
+        weight: A tensor of shape (filters, ...), with two values or more in each filter.
     """
     if weight.ndim < 2 or weight.shape[1:].numel() < 2:
         raise SetupError(

@@ -11,7 +11,16 @@ from flight.errors import check_choice, check_positive, check_range
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Builds "sgd", "adam" or "adamw" over the trained parameters. Only SGD reads `momentum`."""
+    """The settings of a built-in model's optimiser.
+
+    Called with a module's parameters, it builds the optimiser over those that need a gradient.
+
+    Args:
+        name: The kind of optimiser: "sgd", "adam" or "adamw".
+        lr: The learning rate, before any schedule scales it.
+        momentum: The momentum of SGD. The other two ignore it.
+        weight_decay: The weight decay of all trained parameters.
+    """
 
     name: str = "sgd"
     lr: float = 0.032

@@ -35,16 +35,18 @@ def rotation_loss(model: SelfSupervised, head: nn.Module, batch: Any) -> Tensor:
 
 
 class SimCLRRotation(SimCLR):
-    """FedU2's model: SimCLR, and a linear head that tells how a third view was turned.
+    """The model of FedU2, which is SimCLR with a linear head that tells how a third view was turned.
 
     Args:
-        backbone: The network that gives the features.
-        augment: Makes a view of a batch.
-        optimizer: Builds the optimiser from the parameters.
-        hidden: The projector's hidden width. By default it follows the backbone.
-        out: Its output width.
-        temperature: Divides SimCLR's cosines.
-        rotation: Whether the rotation loss is added.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 2048, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 512, or 64 on such a backbone.
+        temperature: The temperature that divides the cosines in SimCLR's loss.
+        rotation: Whether to add the loss of telling the number of quarter turns. It needs square images.
     """
 
     fastest_loop = "graph"

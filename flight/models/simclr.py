@@ -10,7 +10,20 @@ from flight.models.losses import nt_xent_loss
 
 
 class SimCLR(SelfSupervised):
-    """Tells each image's other view from the rest of the batch. Both views pass as one batch."""
+    """SimCLR (Chen et al., 2020), which learns to tell each image's other view from the rest of the batch.
+
+    Both views pass through the encoder as one batch.
+
+    Args:
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 4096, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 2048, or 64 on such a backbone.
+        temperature: The temperature that divides the cosines in the loss.
+    """
 
     fastest_loop = "graph"
 

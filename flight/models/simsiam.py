@@ -9,7 +9,19 @@ from flight.models.losses import simsiam_loss, symmetric_loss
 
 
 class SimSiam(SelfSupervised):
-    """One encoder sees both views. With `predictor="none"` this is the Symmetric model of Zhuang et al."""
+    """SimSiam (Chen and He, 2021), in which one encoder sees both views and a predictor maps each to the other.
+
+    Args:
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector and the predictor. By default it is 4096, or 256 on a backbone with
+            fewer than 512 features.
+        out: Their output width. By default it is 2048, or 64 on such a backbone.
+        predictor: "mlp", or "none" for the model that Zhuang et al. (2022) call Symmetric.
+        stop_gradient: Whether the view that is being predicted is kept from the gradient.
+    """
 
     fastest_loop = "graph"
 

@@ -9,15 +9,19 @@ from flight.models.losses import spectral_loss
 
 
 class Spectral(SelfSupervised):
-    """Aligns an image's two views, and makes those of different images orthogonal.
+    """Spectral contrastive learning (HaoChen et al., 2021), which makes different images' embeddings orthogonal.
+
+    It also draws the two views of each image together.
 
     Args:
-        backbone: Maps images to features of the length `backbone.width`.
-        augment: Makes each view of a batch.
-        optimizer: Makes the optimiser from the parameters.
-        hidden: Hidden width of the projector. By default it follows the backbone.
-        out: Its output width.
-        mu: The largest squared length of an embedding.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 2048, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 1000, or 64 on such a backbone.
+        mu: The largest squared length of an embedding. Longer ones are shortened.
     """
 
     fastest_loop = "graph"

@@ -14,11 +14,13 @@ from flight.models.heads import Encoder, head_sizes, mlp_head, width_of
 
 
 def align_uniform_loss(z1: Tensor, z2: Tensor, uniformity: float = 1.0) -> Tensor:
-    """Draws an image's views together on the sphere, and spreads each view's rows over it (Wang and Isola, 2020).
+    """Return the loss of alignment and uniformity (Wang and Isola, 2020).
+
+    It draws an image's two views together on the unit sphere, and spreads the rows of each view over it.
 
     Args:
-        z1: One view's embeddings (batch, width), at least two rows.
-        z2: The other view's.
+        z1: The embeddings of the first view of each image, of shape (batch, width), with two rows or more.
+        z2: The embeddings of the second view, in the same shape and order.
         uniformity: The weight of the spreading term.
     """
     check_range("uniformity", uniformity, 0)
@@ -37,12 +39,15 @@ def _crowding(z: Tensor) -> Tensor:
 
 
 def ssd_separation_loss(z: Tensor, directions: Tensor, scale: float = 10.0) -> Tensor:
-    """The Frobenius distance of the unit rows from themselves stretched along some directions, over the batch size.
+    """Return SSD's separation loss, which pulls a client's embeddings towards directions of its own.
+
+    It is the Frobenius distance of the normalised rows from a copy that is stretched along those directions, divided
+    by the batch size. The copy is normalised again, and passes no gradient.
 
     Args:
-        z: Embeddings (batch, width).
-        directions: Orthonormal columns (width, any number).
-        scale: The factor of the stretch. The stretched rows are normalised, and pass no gradient.
+        z: The embeddings, of shape (batch, width).
+        directions: The client's directions, as orthonormal columns of shape (width, any number).
+        scale: The factor of the stretch.
     """
     check_positive("scale", scale)
     z, directions = matrices("ssd_separation_loss", "BD DM", z, directions)
@@ -53,12 +58,12 @@ def ssd_separation_loss(z: Tensor, directions: Tensor, scale: float = 10.0) -> T
 
 
 def ssd_distillation_loss(h: Tensor, z: Tensor, temperature: float = 0.5) -> Tensor:
-    """KL(softmax(z / T) ‖ softmax(h / T)), with gradients to both.
+    """Return SSD's distillation loss, KL(softmax(z / T) ‖ softmax(h / T)), with gradients to both inputs.
 
     Args:
-        h: The backbone's features (batch, width).
-        z: The projector's output, of the same shape.
-        temperature: T.
+        h: The backbone's features, of shape (batch, width).
+        z: The projector's output, in the same shape.
+        temperature: The temperature T of both softmaxes.
     """
     check_positive("temperature", temperature)
     h, z = matrices("ssd_distillation_loss", "BD BD", h, z)
@@ -67,21 +72,24 @@ def ssd_distillation_loss(h: Tensor, z: Tensor, temperature: float = 0.5) -> Ten
 
 
 class SSD(SelfSupervised):
-    """Alignment and uniformity, with each client leaning towards directions of its own.
+    """Soft separation and distillation (Fang et al., 2025), in which each client leans towards directions of its own.
 
-    A lone client, or a plain Trainer, owns all directions, so there the separation is zero.
+    Its main loss is `align_uniform_loss`. A lone client, or the model under a plain Trainer, owns all directions, so
+    there the separation loss is zero.
 
     Args:
-        backbone: The network that gives the features.
-        augment: Makes a view of a batch.
-        optimizer: Builds the optimiser from the parameters.
-        hidden: The projector's hidden width. By default it follows the backbone.
-        out: Its output width, which must be the backbone's.
-        uniformity: See `align_uniform_loss`.
-        separation: The weight of `ssd_separation_loss`, averaged over the views.
-        scale: That loss's stretch.
-        distillation: The weight of `ssd_distillation_loss`, averaged over the views.
-        distillation_temperature: That loss's temperature.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 2048, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. It must be the backbone's width, which is the default.
+        uniformity: The weight of the term that spreads the embeddings over the sphere.
+        separation: The weight of `ssd_separation_loss`, which is averaged over the views.
+        scale: The factor by which that loss stretches its target along the client's directions.
+        distillation: The weight of `ssd_distillation_loss`, which is averaged over the views.
+        distillation_temperature: The temperature of that loss.
     """
 
     fastest_loop = "graph"
@@ -118,6 +126,7 @@ class SSD(SelfSupervised):
         self.distillation, self.distillation_temperature = distillation, distillation_temperature
 
     def client_rules(self) -> list[ClientRule]:
+        """Return the client rule that gives each client its directions. `fit` calls it."""
         return [OwnDirections(self.out)] if self.separation else []
 
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:

@@ -17,16 +17,17 @@ from flight.models.optimizer import Optimizer
 
 
 class Supervised(ImageModel):
-    """A backbone and a linear head under cross-entropy.
+    """An image classifier that consists of a backbone and a linear head, and trains under cross-entropy.
 
     Args:
-        backbone: Maps images to features of the length `backbone.width`.
-        classes: The size of the head. Labels count from 0.
-        augment: Varies each training batch.
-        optimizer: Makes the optimiser from the parameters. By default plain SGD.
-        private_head: Each client keeps its own head.
-        class_weights: "balanced" weighs each class in the training loss by the inverse of its share of the
-            client's own labels, so that no count leaves a client.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        classes: The number of classes. Labels count from 0.
+        augment: A function that varies each training batch, such as `flight.data.Augment()`, or a torchvision
+            transform. By default images are left as they are.
+        optimizer: A function from the parameters to an optimiser. By default it is plain SGD at a rate of 0.05.
+        private_head: Whether each client keeps a head of its own, so that only the backbone is shared.
+        class_weights: "balanced" weights each class in the training loss by the inverse of its share of the client's
+            own labels, so that no count leaves a client. By default all classes weigh the same.
     """
 
     fastest_loop = "graph"
@@ -57,12 +58,23 @@ class Supervised(ImageModel):
             self.register_buffer("loss_weights", torch.ones(classes), persistent=False)
 
     def client_rules(self) -> list[ClientRule]:
+        """Return the client rules that the module needs, which is one that sets any class weights. `fit` calls it."""
         return [BalanceClasses()] if self.class_weights else []
 
     def encode(self, images: Tensor) -> Tensor:
+        """Return the backbone's features, of shape (batch, width).
+
+        Args:
+            images: A batch of shape (batch, channels, height, width), with values from 0 to 1.
+        """
         return self.backbone(images)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits, of shape (batch, classes).
+
+        Args:
+            images: A batch of shape (batch, channels, height, width), with values from 0 to 1.
+        """
         return self.head(self.backbone(images))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

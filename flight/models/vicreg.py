@@ -9,18 +9,20 @@ from flight.models.losses import vicreg_loss
 
 
 class VICReg(SelfSupervised):
-    """Draws the views together, while each column of the embeddings keeps its spread and differs from the others.
+    """VICReg (Bardes et al., 2022), which draws views together while the embedding's dimensions stay varied.
 
     Args:
-        backbone: Maps images to features of the length `backbone.width`.
-        augment: Makes each view of a batch.
-        optimizer: Makes the optimiser from the parameters.
-        hidden: Hidden width of the projector. By default it follows the backbone.
-        out: Its output width.
-        invariance: The weight of the distance between the views.
-        variance: That of the spread which a column lacks.
-        covariance: That of the covariances between columns.
-        scale: Multiplies the loss, so that it suits SGD at the other models' rate.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 2048, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 2048, or 64 on such a backbone.
+        invariance: The weight of the distance between the two views.
+        variance: The weight of the penalty on dimensions whose standard deviation is below 1.
+        covariance: The weight of the covariances between different dimensions.
+        scale: A factor on the whole loss, so that it suits SGD at the other models' learning rate.
     """
 
     fastest_loop = "graph"

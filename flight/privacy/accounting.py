@@ -16,14 +16,16 @@ _LEAST_NOISE, _MOST_NOISE = 2.0**-10, 2.0**20
 def dp_epsilon(
     noise_multiplier: float, rate: float, rounds: int, delta: float, accountant: str = "rdp"
 ) -> float:
-    """The epsilon that training spends, for populations that differ by adding or removing one client.
+    """Return the epsilon that training under `ClientDP` spends. It needs the extra `privacy`.
+
+    The guarantee is for populations that differ by adding or removing one client.
 
     Args:
-        noise_multiplier: The standard deviation of the noise on the sum, over the clipping norm.
+        noise_multiplier: The standard deviation of the noise on the sum of the deltas, divided by the clipping norm.
         rate: Each client's chance of being drawn in a round.
-        rounds: With 0, nothing is spent.
-        delta: The chance with which the bound may fail.
-        accountant: "rdp", or the tighter and slower "pld".
+        rounds: The number of rounds. With 0, nothing is spent.
+        delta: The chance with which the guarantee may fail.
+        accountant: How the rounds are added up: "rdp", or the tighter and slower "pld".
     """
     check_range("noise_multiplier", noise_multiplier, 0)
     _check(rate, rounds, delta, accountant)
@@ -33,7 +35,15 @@ def dp_epsilon(
 def dp_noise_multiplier(
     epsilon: float, rate: float, rounds: int, delta: float, accountant: str = "rdp"
 ) -> float:
-    """The smallest noise multiplier, to 0.1%, that spends at most `epsilon`. The other arguments are `dp_epsilon`'s."""
+    """Return the smallest noise multiplier, to within 0.1%, that keeps to a budget. It needs the extra `privacy`.
+
+    Args:
+        epsilon: The most that all rounds together may spend.
+        rate: Each client's chance of being drawn in a round.
+        rounds: The number of rounds. With 0, nothing is spent.
+        delta: The chance with which the guarantee may fail.
+        accountant: How the rounds are added up: "rdp", or the tighter and slower "pld".
+    """
     check_positive("epsilon", epsilon)
     _check(rate, rounds, delta, accountant)
     if not rounds or not rate:

@@ -19,7 +19,12 @@ from flight.privacy.refusals import check_buffers, check_plan
 
 
 def clip_update(delta: Tensor, clip_norm: float) -> Tensor:
-    """`delta`, scaled down if need be so that its Euclidean norm is at most `clip_norm`."""
+    """Return a copy of a delta, scaled down if it is too long.
+
+    Args:
+        delta: A client's delta.
+        clip_norm: The largest Euclidean norm that the result may have.
+    """
     check_positive("clip_norm", clip_norm)
     return _clipped(delta, clip_norm)[0].clone()
 
@@ -36,18 +41,22 @@ def _clipped(delta: Tensor, clip_norm: float) -> tuple[Tensor, bool]:
 
 
 class ClientDP(Callback):
-    """Clips each delta, and adds Gaussian noise to their sum. It needs the `Poisson` sampler.
+    """A callback that gives differential privacy to whole clients (McMahan et al., 2018).
 
-    The sum is divided by the expected cohort, whatever the clients' sizes. An empty round takes a step of noise, and
-    an update with NaN or infinity counts as zero. Epsilon covers the global weights alone: not the logged metrics,
-    the cohorts, personal models or tuning, and not someone who knows the seed.
+    It clips each delta, adds Gaussian noise to their sum, and divides by the expected number of clients in a round,
+    whatever their sizes. It needs the `Poisson` sampler. An empty round takes a step of noise, and an update with NaN
+    or infinity counts as zero.
+
+    Epsilon covers the global weights alone. It does not cover the logged metrics, who was drawn, personal models or
+    tuning, and it does not hold against someone who knows the seed.
 
     Args:
         clip_norm: The largest Euclidean norm of one client's delta.
-        noise_multiplier: The noise's standard deviation over `clip_norm`. With 0 it only clips.
-        epsilon: Instead of `noise_multiplier`, the budget for the rounds with which the run first starts.
+        noise_multiplier: The standard deviation of the noise, divided by `clip_norm`. With 0 the callback only clips.
+            Give either this or `epsilon`.
+        epsilon: The privacy budget for the rounds with which the run first starts, from which the noise follows.
         delta: The chance with which the guarantee may fail. Keep it well below 1 over the number of clients.
-        accountant: "rdp", or the tighter and slower "pld".
+        accountant: How the rounds are added up: "rdp", or the tighter and slower "pld".
     """
 
     round_stage = "privacy"
@@ -102,7 +111,7 @@ class ClientDP(Callback):
         return self._audit.transforming(callback, transform, round, given)
 
     def transform_updates(self, updates: Iterator[Update], round: Round) -> Iterator[Update]:
-        """It forms the sum itself, so that nothing can come between the clip and the noise."""
+        # It forms the sum itself, so that nothing can come between the clip and the noise.
         self._sum, shortened, awaited = torch.zeros_like(round.weights.flat), [], set(round.present)
         for update in updates:
             if update.client not in awaited:

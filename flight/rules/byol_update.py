@@ -19,23 +19,34 @@ DEFAULT_TAU = 0.7
 
 
 class BYOLUpdate(ClientRule):
-    """Decides, from a client's second visit on, how much of its own networks it keeps.
+    """Decides how much of its own networks a self-supervised client keeps when it receives the global ones.
 
-    It serves any encoder. Outside BYOL, the encoder is all that is sent but a layer called `predictor`. Where the
-    predictor has a rule of its own and the module has none, its projector or else its `head` follows that rule.
+    It acts from a client's second visit on. `FedEMA` and `FedU` are two of its settings. Some choices depend on the
+    client's divergence, which is how far its encoder moved in its last visit.
+
+    It serves any encoder. Outside BYOL, the encoder is all that is sent except a layer called `predictor`. If the
+    predictor has a rule of its own and the module has no predictor, its projector or else its `head` follows that
+    rule.
 
     Args:
-        encoder: Which network the aggregated encoder replaces: "online", "target", "both" or "none". With
-            "ema" and "fedema" it is blended into the online encoder.
-        predictor: "global", "local", "dapu" (global if the divergence is below `threshold`), "ema" or "fedema".
-        aggregate_encoder: The encoder that clients take from the server and that is scored: "online" or "target".
-        scaler: FedEMA's constant λ. A client keeps min(λ × divergence, 1) of its own weights.
-        tau: Instead of `scaler`, each client's λ is `tau` over its first divergence. 0.7 if neither is set.
-        encoder_share: The client's own share under "ema".
-        predictor_share: Likewise.
-        divergence: "drift" compares the trained encoder with the visit's start, "global" with the next aggregate.
-        norm: "conv_mean" averages the norms of the backbone's main kernels; "l2" is one norm of all parameters.
-        selective: Reset a client that missed the previous round. By default on under "fedema", else off.
+        encoder: Which of the client's networks the aggregated encoder replaces: "online", "target", "both" or "none".
+            Under "ema" and "fedema" it is blended into the online encoder, by a fixed share or by divergence.
+        predictor: Which predictor the client trains on: the "global" one, its "local" one, or a blend under "ema" and
+            "fedema". "dapu" takes the global one only if the divergence is below `threshold`.
+        aggregate_encoder: Which encoder clients take from the server, and which is scored: "online" or "target".
+        scaler: FedEMA's λ, the same for all clients. A client keeps the share min(λ × divergence, 1) of its own
+            weights.
+        tau: Instead of `scaler`, this gives each client a λ of its own, which is `tau` over its first divergence. If
+            neither is set, it is 0.7.
+        threshold: The divergence below which "dapu" takes the global predictor.
+        encoder_share: The share of its own encoder that a client keeps under "ema".
+        predictor_share: The share of its own predictor that a client keeps under "ema".
+        divergence: What a client's trained encoder is compared with. "drift" takes the encoder with which the visit
+            began, and "global" takes the next aggregate.
+        norm: How that difference is measured. "conv_mean" averages its norms over the backbone's main convolution
+            kernels, and "l2" is one norm over all parameters.
+        selective: Whether a client that missed the previous round starts afresh from the global weights. By default
+            it does under "fedema", and otherwise it does not.
     """
 
     fastest_loop = "graph"
@@ -91,7 +102,7 @@ class BYOLUpdate(ClientRule):
 
     @property
     def only_replaces(self) -> bool:
-        """True if this is what every model does without any rule."""
+        """Whether these settings do just what every model does without a rule, which is to take the weights sent."""
         switches = (self.encoder, self.predictor, self.aggregate_encoder, self.selective)
         return switches == ("online", "global", "online", False)
 
@@ -204,7 +215,21 @@ class BYOLUpdate(ClientRule):
 
 
 class FedEMA(BYOLUpdate):
-    """The further a client has diverged, the more of its own encoder and predictor it keeps."""
+    """FedEMA (Zhuang et al., 2022), in which a client keeps more of its own networks the further it has diverged.
+
+    At the start of a visit, the client blends the global encoder and predictor with its own.
+
+    Args:
+        scaler: FedEMA's λ, the same for all clients. A client keeps the share min(λ × divergence, 1) of its own
+            weights.
+        tau: Instead of `scaler`, this gives each client a λ of its own, which is `tau` over its first divergence. If
+            neither is set, it is 0.7.
+        divergence: What a client's trained encoder is compared with. "drift" takes the encoder with which the visit
+            began, and "global" takes the next aggregate.
+        norm: How that difference is measured. "conv_mean" averages its norms over the backbone's main convolution
+            kernels, and "l2" is one norm over all parameters.
+        selective: Whether a client that missed the previous round starts afresh from the global weights.
+    """
 
     fastest_loop = "graph"
 
@@ -223,7 +248,17 @@ class FedEMA(BYOLUpdate):
 
 
 class FedU(BYOLUpdate):
-    """A client takes the global predictor only while its divergence is below `threshold`."""
+    """FedU (Zhuang et al., 2021), in which a client takes the global predictor only while it has diverged little.
+
+    It always takes the global encoder.
+
+    Args:
+        threshold: The divergence below which the client takes the global predictor. Otherwise it keeps its own.
+        divergence: What a client's trained encoder is compared with. "drift" takes the encoder with which the visit
+            began, and "global" takes the next aggregate.
+        norm: How that difference is measured. "conv_mean" averages its norms over the backbone's main convolution
+            kernels, and "l2" is one norm over all parameters.
+    """
 
     fastest_loop = "graph"
 

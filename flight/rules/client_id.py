@@ -20,13 +20,13 @@ PUBLISHED_HEAD = (2048, 128)
 
 
 def client_id_loss(u: Tensor, prototypes: Tensor, client: int, temperature: float = 1.0) -> Tensor:
-    """The mean cross-entropy of telling the client from the cosines of each row with all the prototypes.
+    """Return the cross-entropy of telling a client from the cosines of its embeddings with all clients' prototypes.
 
     Args:
-        u: Embeddings (batch, width) of one client's inputs.
-        prototypes: One row for each client. Only this client's gets a gradient.
-        client: Its id, from 0.
-        temperature: Divides the cosines.
+        u: The embeddings of one client's inputs, of shape (batch, width).
+        prototypes: One vector for each client, of shape (clients, width). Only this client's gets a gradient.
+        client: This client's id, counted from 0.
+        temperature: The temperature that divides the cosines.
     """
     check_positive("temperature", temperature)
     if u.ndim != 2 or prototypes.ndim != 2 or u.shape[1] != prototypes.shape[1]:
@@ -55,14 +55,17 @@ class ClientHead(nn.Module):
 
 
 class ClientID(FeatureRule):
-    """Adds a shared head that learns to tell, from the backbone's features, which client an input belongs to.
+    """Adds a shared head that learns to tell which client an input belongs to (Louizos et al., 2024).
+
+    The head reads the backbone's features, and the module's optimiser must cover it.
 
     Args:
-        weight: That of `client_id_loss`, summed over the views, in the loss.
-        temperature: Divides the cosines.
-        hidden: Hidden width of the head. By default 2048, or 256 on fewer than 512 features.
-        out: Its output width. By default 128, or else 64.
-        width: The length of the features. By default the backbone's `width`, or what the next dense layer takes.
+        weight: The weight in the loss of `client_id_loss`, which is summed over the views.
+        temperature: The temperature that divides the cosines.
+        hidden: The head's hidden width. By default it is 2048, or 256 on fewer than 512 features.
+        out: The head's output width. By default it is 128, or 64 on fewer than 512 features.
+        width: The length of the features. By default it is the backbone's `width`, or else what the next dense layer
+            takes.
     """
 
     fastest_loop = "graph"

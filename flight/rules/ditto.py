@@ -15,13 +15,15 @@ STATE = "ditto"  # in a client's state: its personal model
 
 
 class Ditto(Personal):
-    """The shared model trains as usual. Each client also trains a model v of its own, with which it is scored.
+    """Ditto (Li et al., 2021), in which each client trains a model of its own beside the shared one.
 
-    v starts as the model that the client first receives. Until then the client is scored with the global one.
+    The shared model trains as usual. The client is scored with its own model v, which starts as the model that it
+    first receives. Until then it is scored with the global one.
 
     Args:
-        strength: strength · (v − θ) joins v's gradient, where θ is what the server sent.
-        epochs: Passes over the client's data for v. By default it has the visit's budget.
+        strength: The strength of the pull on v towards the weights θ that the server sent. strength · (v − θ) is
+            added to the gradient of v.
+        epochs: The number of passes over the client's data for v. By default v has the visit's budget.
     """
 
     fastest_loop = "lean"

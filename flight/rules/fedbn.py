@@ -10,7 +10,10 @@ from flight.rules.personal import Personal, make_private, train_private
 
 
 class FedBN(Personal):
-    """Each client keeps its BatchNorm layers whole: statistics, scale and shift. They are found by their type."""
+    """FedBN (Li et al., 2021), in which each client keeps its own BatchNorm layers.
+
+    It keeps their statistics, scales and shifts. The layers are found by their type.
+    """
 
     fastest_loop = "graph"
 

@@ -14,10 +14,10 @@ from flight.models.losses import off_diagonal_squares, widened
 
 
 def feddecorr_loss(h: Tensor) -> Tensor:
-    """About the batch size times the mean squared correlation between columns, as in the authors' code.
+    """Return FedDecorr's loss, which is about the batch size times the mean squared correlation between features.
 
     Args:
-        h: Features (batch, width). With one row or one column the loss is 0.
+        h: The features, of shape (batch, width). With one row or one column the loss is 0.
     """
     if h.ndim != 2 or not h.numel():
         raise SetupError(f"feddecorr_loss got the shape {tuple(h.shape)}: give features as (batch, width).")
@@ -30,10 +30,12 @@ def feddecorr_loss(h: Tensor) -> Tensor:
 
 
 class FedDecorr(FeatureRule):
-    """Penalises correlations between the backbone's features, which skewed clients would squeeze into few directions.
+    """FedDecorr (Shi et al., 2023), which penalises correlations between the backbone's features.
+
+    Without it, clients with skewed data tend to squeeze the features into a few directions.
 
     Args:
-        weight: That of `feddecorr_loss`, averaged over the views, in the loss.
+        weight: The weight in the loss of `feddecorr_loss`, which is averaged over the views.
     """
 
     fastest_loop = "graph"

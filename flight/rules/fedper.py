@@ -8,10 +8,10 @@ from flight.rules.personal import Personal, make_private, train_private
 
 
 class FedPer(Personal):
-    """Each client keeps its head, and trains it together with the shared layers.
+    """FedPer (Arivazhagan et al., 2019), in which each client keeps its head and trains it with the shared layers.
 
     Args:
-        head: The head's whole module path.
+        head: The path of the layer that stays with the client, as `named_modules` spells it.
     """
 
     fastest_loop = "graph"

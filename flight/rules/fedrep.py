@@ -12,11 +12,13 @@ from flight.rules.personal import Personal, log_loss, make_private, steps_in, tr
 
 
 class FedRep(Personal):
-    """Each client keeps its head. A visit trains only the head, and then only the rest for the visit's budget.
+    """FedRep (Collins et al., 2021), in which each client keeps its head and trains it apart from the shared layers.
+
+    A visit first trains only the head, and then only the rest, for the visit's budget.
 
     Args:
-        head: The head's whole module path.
-        head_epochs: Passes over the client's data in the head's phase.
+        head: The path of the layer that stays with the client, as `named_modules` spells it.
+        head_epochs: The number of passes over the client's data in the head's phase.
     """
 
     fastest_loop = "lean"

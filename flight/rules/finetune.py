@@ -9,13 +9,14 @@ from flight.rules.personal import Personal, trained_names, training_only
 
 
 class FineTune(Personal):
-    """A client is scored with a copy of the global model that it has trained further. Training is unchanged.
+    """Scores each client with a copy of the global model that it has trained further on its own data.
 
-    The copy trains at the module's own rate, since a schedule may have reached zero.
+    Federated training is unchanged. The copy trains at the module's own learning rate, since a schedule may have
+    reached zero.
 
     Args:
-        epochs: Passes over the client's training data.
-        head: The whole module path of the only layer that trains. By default all do.
+        epochs: The number of passes over the client's training data.
+        head: The path of the only layer to train, as `named_modules` spells it. By default all layers train.
     """
 
     fastest_loop = "graph"

@@ -21,13 +21,15 @@ STATE = "moon"  # in a client's state: its model at the end of its last accepted
 
 
 def moon_loss(z: Tensor, z_global: Tensor, z_previous: Tensor, temperature: float = 0.5) -> Tensor:
-    """The batch's mean of −log(e^g / (e^g + e^p)), where g and p are z's cosines with the other two.
+    """Return MOON's contrastive loss, the batch's mean of −log(e^g / (e^g + e^p)).
+
+    Here g and p are the cosines of `z` with `z_global` and with `z_previous`, divided by the temperature.
 
     Args:
-        z: Features (batch, width) of the model in training.
-        z_global: Those of the model that was received, for the same inputs.
-        z_previous: Those of the client's previous model.
-        temperature: Divides the cosines.
+        z: The features of the model in training, of shape (batch, width).
+        z_global: The features that the received model gives for the same inputs.
+        z_previous: The features that the client's previous model gives for them.
+        temperature: The temperature that divides the cosines.
     """
     check_positive("temperature", temperature)
     if z.ndim != 2 or not z.shape == z_global.shape == z_previous.shape:
@@ -39,14 +41,16 @@ def moon_loss(z: Tensor, z_global: Tensor, z_previous: Tensor, temperature: floa
 
 
 class Moon(ClientRule):
-    """Draws the head's input towards that of the model received, and away from that of the client's last model.
+    """MOON (Li et al., 2021), which keeps a client's features near those of the global model.
 
-    A client's first visit has no such term.
+    A contrastive term draws the head's input towards that of the model which was received, and away from that of the
+    client's previous model. A client's first visit has no such term.
 
     Args:
         mu: The weight of `moon_loss` in the loss.
-        temperature: Divides the cosines.
-        head: The head's whole module path. A training step must call the module once, and its head once.
+        temperature: The temperature that divides the cosines.
+        head: The path of the layer whose input is compared, as `named_modules` spells it. A training step must call
+            the module once, and through it this layer once.
     """
 
     fastest_loop = "graph"

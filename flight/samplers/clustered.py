@@ -28,7 +28,15 @@ MOST_CLIENTS = (
 
 
 def clustered_by_size(sizes: Sizes, m: int) -> Tensor:
-    """Algorithm 1: the (m, clients) float64 chances that each of m draws picks each client."""
+    """Return the distributions of clustered sampling by size, which is Algorithm 1 of Fraboni et al. (2021).
+
+    Args:
+        sizes: The number of examples that each client has.
+        m: The number of draws in a round.
+
+    Returns:
+        A float64 matrix of shape (m, clients), with the chance that each draw picks each client.
+    """
     sizes = checked_sizes(sizes, m)
     return probabilities(draws_by_size(sizes, m), len(sizes))
 
@@ -36,9 +44,19 @@ def clustered_by_size(sizes: Sizes, m: int) -> Tensor:
 def clustered_by_similarity(
     sizes: Sizes, m: int, updates: Rows, distance: str = "angle", *, linkage_input: str = "distances"
 ) -> Tensor:
-    """Algorithm 2: the (m, clients) float64 chances, from the clients' latest (clients, parameters) updates.
+    """Return the distributions of clustered sampling by similarity, which is Algorithm 2 of Fraboni et al. (2021).
 
-    A zero or non-finite row is a client without history. If all are, this is Algorithm 1.
+    Args:
+        sizes: The number of examples that each client has.
+        m: The number of draws in a round.
+        updates: Each client's latest delta, of shape (clients, parameters). A row that is zero or not finite marks a
+            client without history. If all are such, the result is that of `clustered_by_size`.
+        distance: How two updates are compared: by their "angle", or by the "l2" or "l1" norm of their difference.
+        linkage_input: What Ward's tree of the clients is built on: the "distances" themselves or, as in the authors'
+            code, the Euclidean distances between the "rows" of their matrix.
+
+    Returns:
+        A float64 matrix of shape (m, clients), with the chance that each draw picks each client.
     """
     sizes = checked_sizes(sizes, m)
     check_choice("distance", distance, DISTANCES)
@@ -55,10 +73,11 @@ def clustered_by_similarity(
 
 
 class ClusteredBySize(Sampler):
-    """Each draw has a distribution of its own, filled with clients in order of size.
+    """Clustered sampling (Fraboni et al., 2021), in which each of a round's draws picks from its own set of clients.
 
-    The aggregate is unbiased, and no client's weight varies more than under `Multinomial`. Every draw has the
-    same weight. A client that is drawn twice trains once and counts twice; the authors train it twice.
+    The sets are filled with clients in order of size. The aggregate is unbiased, and no client's weight varies more
+    than under `Multinomial`. Every draw has the same weight. A client that is drawn twice trains once and counts
+    twice, whereas the authors train it twice.
     """
 
     def setup(self, run: Run) -> None:
@@ -69,15 +88,15 @@ class ClusteredBySize(Sampler):
 
 
 class ClusteredBySimilarity(Sampler):
-    """Like `ClusteredBySize`, but clients whose latest updates are alike share a draw.
+    """Clustered sampling in which clients whose latest updates are alike share a draw, so that a round is varied.
 
-    The client store keeps one update for each client. Until there is any, the draws are those by size.
-    A distance is kept for each pair of clients, so more than 12,000 clients are refused.
+    The server stores one update for each client. Until it has any, the draws are those of `ClusteredBySize`. It also
+    keeps a distance for each pair of clients, so more than 12,000 clients are refused.
 
     Args:
-        distance: "angle", "l2" or "l1".
-        linkage_input: Ward's tree is built on the "distances", or, as in the authors' code, on the Euclidean
-            distances between the "rows" of their matrix.
+        distance: How two updates are compared: by their "angle", or by the "l2" or "l1" norm of their difference.
+        linkage_input: What Ward's tree of the clients is built on: the "distances" themselves or, as in the authors'
+            code, the Euclidean distances between the "rows" of their matrix.
     """
 
     def __init__(self, distance: str = "angle", linkage_input: str = "distances") -> None:

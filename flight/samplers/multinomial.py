@@ -7,9 +7,9 @@ from flight.samplers.population import BySize
 
 
 class Multinomial(BySize):
-    """Independent draws, each in proportion to the clients' sizes. Every draw has the same weight.
+    """Draws clients independently and with replacement, with chances in proportion to their sizes (Li et al., 2020).
 
-    A client that is drawn twice trains once and counts twice.
+    Every draw has the same weight. A client that is drawn twice trains once and counts twice.
     """
 
     def sample(self, round: Round) -> dict[int, float]:

@@ -6,10 +6,13 @@ from flight.samplers.population import BySize
 
 
 class Poisson(BySize):
-    """Each client takes part with the chance `clients_per_round` over all clients, so a round may be empty.
+    """Lets each client take part independently of the others, as differential privacy assumes.
+
+    The chance is `clients_per_round` over the number of clients, so rounds differ in size and one may be empty.
 
     Args:
-        unbiased: Weight a client by its share of all examples over that chance, and not by its share of the cohort's.
+        unbiased: If false, a client's weight is its share of the examples of the round's clients. If true, it is its
+            share of all examples divided by its chance of being drawn, and the weights need not sum to 1.
     """
 
     may_be_empty = True

@@ -8,10 +8,12 @@ from flight.samplers.population import BySize
 
 
 class Uniform(BySize):
-    """Distinct clients, all equally likely, weighted by their share of the cohort's examples.
+    """Draws distinct clients, all equally likely, and weights them by size. It is the default sampler.
 
-    That is biased when sizes differ. With `unbiased`, a weight is the client's share of all examples over its
-    chance of being drawn, and a round's weights need not sum to 1.
+    Args:
+        unbiased: If false, a client's weight is its share of the examples of the round's clients, which is usual, but
+            biased when sizes differ. If true, it is its share of all examples divided by its chance of being drawn,
+            and the weights need not sum to 1.
     """
 
     def __init__(self, unbiased: bool = False) -> None:

@@ -19,17 +19,22 @@ CANDIDATES = 20  # the best starts, and the best ends, of a window
 
 
 class AnswerSet(TextSet):
-    """Questions, each before overlapping windows of its context. A question gets at most half of a window.
+    """A data set for `QuestionAnswerer`, in which each question is put before overlapping windows of its context.
 
-    In a batch, `ids`, `segments` and `spans` (each token's characters in the context, or -1) have a row for
-    each window, and `windows` says how many belong to each example.
+    In a batch, `ids`, `segments` and `spans` have a row for each window, and `windows` says how many belong to each
+    example. `spans` gives each token's characters in the context, or -1.
 
     Args:
-        training: If true, an example is one window, with the `positions` of the answer's two ends.
-            Otherwise it is a question with all its windows, chosen without looking at the answer.
-        stride: Tokens from the start of one window to the next, or fewer where that would leave a gap.
-        all_windows: Train on every window, with the first token as the answer where it holds none, and not
-            only on the one in which the answer is most central.
+        rows: The examples of the task "question_answering", from `read_rows`.
+        bert: The pretrained model, whose vocabulary cuts the text into tokens.
+        training: If true, an example is one window, with the `positions` of the answer's two ends. Otherwise it is a
+            question with all its windows, which are chosen without looking at the answer, as scoring needs.
+        max_tokens: The length of a window in tokens, markers included. A question gets at most half of it.
+        assign_tokens: The longest input of the label-free objectives of ATC's Assign stage. By default it is
+            `max_tokens`.
+        stride: The tokens from the start of one window to the next, or fewer if that would leave a gap.
+        all_windows: Whether to train on every window, with the first token as the answer if it holds none. By default
+            only the window in which the answer is most central is used.
     """
 
     task = "question_answering"
@@ -118,9 +123,16 @@ def best_span(logits: Tensor, spans: Tensor, longest: int) -> tuple[int, int]:
 
 
 class QuestionAnswerer(TextModel):
-    """A start and an end logit for each token. Scores SQuAD's `exact_match` and `f1`, in percent.
+    """A text model that answers a question with a span of its context. It trains on an `AnswerSet`.
 
-    An answer has at most `answer_tokens`. Other keywords are `TextModel`'s.
+    It is scored by SQuAD's `exact_match` and `f1`, in percent.
+
+    Args:
+        bert: The pretrained model from which the encoder and the decoder start.
+        answer_tokens: The length in tokens of the longest answer that it may predict.
+        **options: What all text models take. `task_name` names the task, over whose clients scores are also averaged.
+            `optimizer` is a function from the parameters to an optimiser, by default AdamW. `dropout` is the rate in
+            the heads. `probe_tokens` is the longest item of ATC's synthetic probe set, and by default cuts nothing.
     """
 
     fastest_loop = "lean"
@@ -136,7 +148,14 @@ class QuestionAnswerer(TextModel):
         self.answer_tokens = answer_tokens
 
     def forward(self, ids: Tensor, segments: Tensor) -> Tensor:
-        """(windows, length, 2). Padding gets no probability, so a loss does not depend on its batch."""
+        """Return each token's logits for being the answer's start and end, of shape (windows, length, 2).
+
+        Padding gets no probability, so a loss does not depend on what else is in its batch.
+
+        Args:
+            ids: The token ids, of shape (windows, length).
+            segments: A tensor of the same shape, with 1 for the context's tokens and 0 elsewhere.
+        """
         logits = self.head(self.states(ids, segments)).float()
         return logits.masked_fill((ids == self.vocabulary.pad)[..., None], -torch.inf)
 

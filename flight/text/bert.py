@@ -21,9 +21,12 @@ logger = logging.getLogger(__name__)
 
 
 class Bert:
-    """The configuration, vocabulary and weights of a BERT on the Hugging Face Hub or in a folder.
+    """A pretrained BERT, loaded once, from which the text models and their data sets are built.
 
-    What a checkpoint lacks, such as cross-attention, is drawn from torch's generator as a network is built.
+    What the checkpoint lacks, such as cross-attention, is drawn from torch's generator as a network is built.
+
+    Args:
+        name: The name of a BERT on the Hugging Face Hub, or a folder with its config, weights and vocabulary.
     """
 
     def __init__(self, name: str | os.PathLike[str] = PUBLISHED) -> None:
@@ -59,11 +62,17 @@ class Bert:
         }
 
     def check_length(self, name: str, tokens: int) -> None:
+        """Refuse a length for which this BERT has too few positions. This is for flight's own use.
+
+        Args:
+            name: What the message calls the setting.
+            tokens: The length in tokens.
+        """
         if tokens > (most := self.config.max_position_embeddings):
             raise SetupError(f"{name}={tokens}, but {self.name} has {most} positions. Use {most} or fewer.")
 
     def encoder_decoder(self) -> Any:
-        """The encoder without its pooler and, not tied to it, a causal decoder with BERT's output head."""
+        """Return a new encoder without its pooler, joined to a separate causal decoder that has BERT's output head."""
         causal = deepcopy(self.config)
         causal.is_decoder = causal.add_cross_attention = True
         encoder = self._load(transformers.BertModel(deepcopy(self.config), add_pooling_layer=False), "bert.")
@@ -72,10 +81,11 @@ class Bert:
             return transformers.EncoderDecoderModel(encoder=encoder, decoder=decoder)
 
     def pooler(self) -> nn.Module:
+        """Return a new copy of BERT's pooler, which maps the first token's state to a vector for the whole text."""
         return self._load(BertPooler(self.config), "bert.pooler.")
 
     def mlm_head(self) -> nn.Module:
-        """The checkpoint's own head, with a copy of the embeddings as its output layer."""
+        """Return a new copy of BERT's head for masked tokens, with a copy of the embeddings as its output layer."""
         head = BertOnlyMLMHead(self.config)
         head.predictions.decoder.bias = head.predictions.bias  # one tensor under two names, as in BERT
         return self._load(head, "cls.")

@@ -16,7 +16,15 @@ from flight.text.rows import Row
 
 
 class LabelledSet(TextSet):
-    """Batches of `ids` and `labels`."""
+    """A data set of texts with one label each, for `TextClassifier`. Its batches hold `ids` and `labels`.
+
+    Args:
+        rows: The examples of the task "classification", from `read_rows`.
+        bert: The pretrained model, whose vocabulary cuts the text into tokens.
+        max_tokens: The longest input of the task in tokens, markers included. Longer ones are cut.
+        assign_tokens: The same limit for the label-free objectives of ATC's Assign stage. By default it is
+            `max_tokens`.
+    """
 
     task = "classification"
 
@@ -37,7 +45,18 @@ class LabelledSet(TextSet):
 
 
 class TextClassifier(TextModel):
-    """A linear head on the pooled first token. Scores `top1`, in percent; `options` are `TextModel`'s."""
+    """A text model with a linear head on the pooled first token. It trains on a `LabelledSet`.
+
+    It is scored by its accuracy `top1`, in percent.
+
+    Args:
+        bert: The pretrained model from which the encoder and the decoder start.
+        classes: The number of classes. Labels count from 0.
+        dropout: The dropout rate in the heads. The encoder and the decoder keep the checkpoint's.
+        **options: What all text models take. `task_name` names the task, over whose clients scores are also averaged.
+            `optimizer` is a function from the parameters to an optimiser, by default AdamW. `dropout` is the rate in
+            the heads. `probe_tokens` is the longest item of ATC's synthetic probe set, and by default cuts nothing.
+    """
 
     fastest_loop = "lean"
 
@@ -48,6 +67,11 @@ class TextClassifier(TextModel):
         self.classes = classes
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Return the logits, of shape (batch, classes).
+
+        Args:
+            ids: The token ids, of shape (batch, length).
+        """
         return self.head(self.pooler(self.states(ids)))
 
     def task_loss(self, batch: Batch) -> Tensor:

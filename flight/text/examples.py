@@ -80,7 +80,11 @@ class TextSet:
         return self.examples[index]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
-        """A batch of items; this is the `collate_fn` for a DataLoader."""
+        """Join examples into a batch, padded to its longest member. It is the `collate_fn` for a DataLoader.
+
+        Args:
+            examples: Items of this data set.
+        """
         return {
             "text": padded((example["text"] for example in examples), self.vocabulary.pad),
             "sentences": padded((example["sentences"] for example in examples), -1),
@@ -88,9 +92,15 @@ class TextSet:
         }
 
     def get_batch(self, indices: Tensor) -> Batch:
+        """Return a whole batch at once. flight calls it for each batch, instead of reading items.
+
+        Args:
+            indices: A tensor with the examples' places in this data set.
+        """
         return self.collate([self.examples[index] for index in indices.tolist()])
 
     def fingerprint(self) -> str:
+        """Return a hash of the tokenised examples, by which a run knows its data again."""
         return content_hash(
             self.max_tokens, *(part for example in self.examples for part in example.values())
         )

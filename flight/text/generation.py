@@ -19,7 +19,18 @@ ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 class PairSet(TextSet):
-    """Batches of `ids`, `targets` of at most `target_tokens` with their markers, and uncut `references`."""
+    """A data set of texts with a target text each, such as a summary, for `TextGenerator`.
+
+    Its batches hold the input `ids`, the `targets` as tokens, and the uncut targets as `references`.
+
+    Args:
+        rows: The examples of the task "generation", from `read_rows`.
+        bert: The pretrained model, whose vocabulary cuts the text into tokens.
+        max_tokens: The longest input of the task in tokens, markers included. Longer ones are cut.
+        assign_tokens: The same limit for the label-free objectives of ATC's Assign stage. By default it is
+            `max_tokens`.
+        target_tokens: The longest target that is trained on, in tokens and with its markers. Longer ones are cut.
+    """
 
     task = "generation"
 
@@ -58,14 +69,21 @@ class PairSet(TextSet):
 
 
 class TextGenerator(TextModel):
-    """Scores the F measure of `rouge1`, `rouge2` and `rougeL`, and corpus `bleu` to 4-grams, in percent.
+    """A text model that writes one text from another. It trains on a `PairSet`.
+
+    It is scored in percent by the F measures `rouge1`, `rouge2` and `rougeL`, and by corpus `bleu` up to 4-grams.
 
     Args:
-        beams: 1 is greedy decoding.
-        length_penalty: Beams are compared by log-probability over length to this power.
-        no_repeat_ngram: No run of this many tokens appears twice; 0 allows any.
-        min_new_tokens: With `max_new_tokens`, bounds what is generated.
-        options: As for `TextModel`.
+        bert: The pretrained model from which the encoder and the decoder start.
+        label_smoothing: The label smoothing of the training loss.
+        beams: The number of beams in decoding. With 1, decoding is greedy.
+        length_penalty: Beams are compared by their log-probability divided by their length to this power.
+        no_repeat_ngram: No run of this many tokens is generated twice. With 0, any may be.
+        min_new_tokens: The fewest tokens that are generated.
+        max_new_tokens: The most tokens that are generated.
+        **options: What all text models take. `task_name` names the task, over whose clients scores are also averaged.
+            `optimizer` is a function from the parameters to an optimiser, by default AdamW. `dropout` is the rate in
+            the heads. `probe_tokens` is the longest item of ATC's synthetic probe set, and by default cuts nothing.
     """
 
     fastest_loop = "lean"
@@ -112,6 +130,11 @@ class TextGenerator(TextModel):
         return self.sequence_loss(batch["ids"], batch["targets"], self.label_smoothing)
 
     def generate(self, ids: Tensor) -> list[str]:
+        """Return the text that the model writes for each input.
+
+        Args:
+            ids: The inputs' token ids, of shape (batch, length).
+        """
         visible = (ids != self.vocabulary.pad).long()
         generated = self.seq2seq.generate(ids, attention_mask=visible, generation_config=self.decoding)
         return [self.vocabulary.decode(row) for row in generated.tolist()]

@@ -60,6 +60,11 @@ class TextModel(LightningModule):
         return self.make_optimizer(self.parameters())
 
     def task_loss(self, batch: Batch) -> Tensor:
+        """Return the loss of the model's own task. `training_step` calls it unless `ATC` has assigned an objective.
+
+        Args:
+            batch: A batch from the task's data set.
+        """
         raise NotImplementedError
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -72,12 +77,23 @@ class TextModel(LightningModule):
         return loss
 
     def states(self, ids: Tensor, segments: Tensor | None = None) -> Tensor:
-        """The encoder's last layer: (batch, length) to (batch, length, width)."""
+        """Return the output of the encoder's last layer, of shape (batch, length, width).
+
+        Args:
+            ids: The token ids, of shape (batch, length).
+            segments: Each token's segment, 0 or 1, in the same shape. By default all are 0.
+        """
         visible = ids != self.vocabulary.pad
         return self.seq2seq.encoder(ids, attention_mask=visible, token_type_ids=segments).last_hidden_state
 
     def sequence_loss(self, ids: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """Cross-entropy under teacher forcing, over the targets that follow the start marker."""
+        """Return the decoder's cross-entropy on target texts, when it is given their true earlier tokens.
+
+        Args:
+            ids: The inputs' token ids, of shape (batch, length).
+            targets: The targets' token ids, each beginning with the start marker, which is not predicted.
+            smoothing: The label smoothing.
+        """
         hidden = self._decode(targets[:, :-1], self.states(ids), ids != self.vocabulary.pad)
         real = targets[:, 1:] != self.vocabulary.pad
         logits = self.seq2seq.decoder.cls(hidden[real])  # the vocabulary is the costly layer, so skip padding
@@ -106,17 +122,34 @@ class TextModel(LightningModule):
         return self.sequence_loss(self._framed(noisy, vocabulary.cls, vocabulary.sep), targets)
 
     def probe_inputs(self, batch: Batch) -> Tensor:
-        """The encoder's states of the task's inputs, (batch, length, width), with zeros under padding."""
+        """Return the encoder's states of a batch. `ATC` calls it once, to blend its synthetic probe set from them.
+
+        They have the shape (batch, length, width), with zeros under padding.
+
+        Args:
+            batch: A batch from the client's training data.
+        """
         ids, segments = batch["ids"][:, : self.probe_tokens], batch.get("segments")
         states = self.states(ids, None if segments is None else segments[:, : self.probe_tokens])
         return states * (ids != self.vocabulary.pad)[..., None]
 
     def complete_probe(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Blended states, and the likeliest token at each position."""
+        """Return blended states with the likeliest token at each position. `ATC` calls it once, on the server.
+
+        Args:
+            states: The blend of the clients' `probe_inputs`, of shape (items, length, width).
+        """
         return states, torch.stack([self.mlm_head(item).argmax(dim=1) for item in states])
 
     def represent(self, states: Tensor, ids: Tensor) -> Tensor:
-        """(items, width). The encoder plays no part, so the contrastive loss does not reach it."""
+        """Return the vectors that `ATC` compares between clients in its Contrast stage, of shape (items, width).
+
+        The encoder plays no part in them, so the contrastive loss does not reach it.
+
+        Args:
+            states: The states of some items of the probe set, as `complete_probe` returned them.
+            ids: The token ids of the same items.
+        """
         return self.contrast_head(self._decode(ids, states)).mean(dim=1)
 
     def on_test_epoch_start(self) -> None:

@@ -33,9 +33,18 @@ class Row:
 
 
 def read_rows(path: str | os.PathLike[str], task: str | None = None) -> list[Row]:
-    """The examples in a file, with the keys that `KEYS` lists for their task. Other keys are ignored.
+    """Read and check the examples in a JSON Lines file, which holds one JSON object on each line.
 
-    Without `task`, the first row's keys tell it. Byte-order marks, CRLF and blank lines change nothing.
+    Other keys than the task's are ignored, and so are byte-order marks and blank lines.
+
+    Args:
+        path: The file to read.
+        task: "classification" needs the keys `text` and `label`. "question_answering" needs `context`, `question`,
+            `answer` and `answer_start`. "generation" needs `source` and `target`. By default the first row's keys
+            tell the task.
+
+    Returns:
+        The rows, from which a `LabelledSet`, an `AnswerSet` or a `PairSet` is made.
     """
     if task is not None:
         check_choice("task", task, KEYS)

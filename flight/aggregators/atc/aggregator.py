@@ -31,29 +31,37 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class ATC(Aggregator):
-    """Assign-Then-Contrast (Dong et al., 2022): a model per client, moved by the updates most like its own.
+    """Assign-Then-Contrast (Dong et al., 2022), in which clients with different tasks each keep a model of their own.
 
-    In Assign all clients train on a label-free objective that the server names, and updates are mixed within
-    clusters. In Contrast each trains on its own task, receives the updates of its nearest clients, and draws
-    its representation of a probe set towards theirs. docs/atc.md says what a model must offer.
+    In the first stage, Assign, all clients train on a label-free objective that the server names, and updates are
+    mixed within clusters. In the second, Contrast, each client trains on its own task and receives the updates of its
+    circle, which is the clients nearest to it. A contrastive loss also draws its representation of a common probe set
+    towards its circle's, the positives, and away from the other clients', the negatives. The manual's page on ATC
+    says what a model must offer.
 
     Args:
-        assign_rounds: The rounds of Assign; the rest are Contrast. By default half of those first asked for.
-        objectives: Those to assign. By default all that the model names.
-        objective_order: "random" draws one each round after the first; "cycle" takes them in turn.
-        groups: Clusters in Assign.
-        assign_steps: With the next two, replaces that part of `LocalTraining` during Assign.
-        top_k: The size of a circle in Contrast, the client included: one number or one per client. By default
-            everybody, which leaves no negatives and so no contrastive loss.
-        inside_weight: Multiplies the updates from a client's circle; `outside_weight` multiplies the others.
-        weight_by: An update also counts by the "examples" processed in the round, by the client's data set
-            "size", or by the weight from the "sampler".
-        contrast_weight: Multiplies the contrastive loss. With 0 there is no probe set and no report.
-        contrast_cap: At most this many positives, and as many negatives.
-        probe: Public inputs (items, ...) for the model's `represent`, instead of the synthetic set.
-        probe_size: Items in the synthetic set, or the smallest client's size if that is less.
-        probe_batch_size: Items drawn for each step's contrastive loss.
-        primary_share: The part of a synthetic item that comes from one client.
+        assign_rounds: The number of rounds of Assign, after which the rest are Contrast. By default it is half of the
+            rounds with which the run first starts.
+        objectives: The names of the objectives to assign. By default they are all that the model names.
+        objective_order: "random" draws an objective in each round after the first, and "cycle" takes them in turn.
+        groups: The number of clusters in Assign.
+        assign_steps: The optimiser steps of a visit during Assign. By default a visit has its usual budget.
+        assign_batch_size: The batch size during Assign. By default it is the usual one.
+        assign_accumulate: The batches for each optimiser step during Assign. By default it is the usual number.
+        top_k: The size of a circle in Contrast, the client included, as one number or one for each client. By default
+            it is everybody, which leaves no negatives and so no contrastive loss.
+        inside_weight: The factor on updates from a client's own cluster or circle.
+        outside_weight: The factor on all other updates.
+        weight_by: What else an update counts by: the "examples" processed in the round, the "size" of the client's
+            data, or the weight from the "sampler".
+        contrast_weight: The weight of the contrastive loss. With 0 no probe set is made, and clients report nothing.
+        temperature: The temperature that divides the similarities in the contrastive loss.
+        contrast_cap: The largest number of positives that a client is compared with, and also of negatives.
+        probe: Public inputs for the model's `represent`, of shape (items, ...). By default the probe set is
+            synthetic, which means that it is blended from the clients' inputs.
+        probe_size: The number of items in the synthetic set, or the smallest client's size if that is less.
+        probe_batch_size: The number of items that are drawn for each step's contrastive loss.
+        primary_share: The share of a synthetic item that comes from one client. The rest comes from the others.
     """
 
     _: KW_ONLY

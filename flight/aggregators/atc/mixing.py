@@ -22,12 +22,23 @@ def atc_mixing(
     inside_weight: float = 1.0,
     outside_weight: float = 0.0,
 ) -> Tensor:
-    """The mixing matrix of Assign-Then-Contrast (Dong et al., 2022).
+    """Return the matrix by which Assign-Then-Contrast (Dong et al., 2022) mixes the clients' updates.
 
-    Maps (clients, parameters) to (clients, clients). Row i sums to 1 and holds the share of each update that
-    client i receives: in proportion to `sizes`, times `inside_weight` in i's circle and `outside_weight`
-    beyond it. The circle is i's cluster out of `groups`, or its `top_k` nearest clients, itself included, or
-    with neither everybody. A count above the number of clients means that number.
+    Each client has a circle of clients whose updates are like its own. Without `groups` or `top_k`, that circle is
+    everybody. A count above the number of clients means that number.
+
+    Args:
+        updates: The clients' deltas, of shape (clients, parameters).
+        sizes: A positive number for each client, in proportion to which its update counts.
+        groups: The number of clusters, as in the Assign stage. A client's circle is then its cluster.
+        top_k: Instead of `groups`, the size of a circle, as in the Contrast stage. A client's circle is then that
+            many nearest clients, itself included. Give one number, or one for each client.
+        inside_weight: The factor on updates from within a client's circle.
+        outside_weight: The factor on all other updates.
+
+    Returns:
+        A matrix of shape (clients, clients). Row i sums to 1, and holds the share of each update that client i
+        receives.
     """
     if updates.ndim != 2 or not len(updates) or not updates.is_floating_point():
         raise SetupError(

@@ -29,11 +29,23 @@ class RobustAggregator(Aggregator):
 
     @abstractmethod
     def needs(self, f: int) -> int:
-        """The fewest updates among which the rule tolerates `f` faulty ones."""
+        """Return the fewest updates that a round needs.
+
+        Args:
+            f: The number of faulty updates to tolerate among them.
+        """
 
     @abstractmethod
     def combine(self, deltas: Sequence[Tensor], f: int) -> tuple[Tensor, Sequence[int]]:
-        """The aggregate, and the positions of the deltas that it was computed from."""
+        """Combine a round's deltas. It is called in each round that has as many as the rule `needs`.
+
+        Args:
+            deltas: One flat vector for each client.
+            f: The number of them that may be faulty.
+
+        Returns:
+            The aggregate, and the positions of the deltas from which it was computed.
+        """
 
     @property
     def fewest_clients(self) -> int:

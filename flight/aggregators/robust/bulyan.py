@@ -16,13 +16,20 @@ VARIANTS = ("paper", "fedml")
 
 
 def bulyan(updates: Rows, f: int, variant: str = "paper") -> tuple[Tensor, list[int]]:
-    """Select n − 2f updates by repeated Krum, then per coordinate average the n − 4f nearest the median.
+    """Return Bulyan's aggregate of n updates, of which up to `f` may be faulty.
 
-    Maps (clients, parameters) to the (parameters,) aggregate and the selected rows, in the order of their
-    selection. Ties go to the lowest row. Each row with a NaN or an infinity is dropped and lowers `f` by one.
+    It selects n − 2f updates by repeated Krum, where ties go to the lowest row. Then, in each coordinate, it averages
+    the n − 4f selected values that are nearest their median.
 
-    The "fedml" variant is FedML's: distances are not squared, r vectors are scored on min(r − 1, r − f)
-    neighbours instead of max(1, r − f − 2), and one value fewer is averaged.
+    Args:
+        updates: The deltas, of shape (clients, parameters). At least 4f + 3 are needed. Each row with a NaN or an
+            infinity is dropped, and lowers `f` by one.
+        f: The number of faulty updates to tolerate.
+        variant: "paper", or "fedml" for FedML's version. There distances are not squared, r remaining vectors are
+            scored on min(r − 1, r − f) neighbours instead of max(1, r − f − 2), and one value fewer is averaged.
+
+    Returns:
+        The aggregate, of shape (parameters,), and the selected rows in the order of their selection.
     """
     check_count("f", f, least=0)
     check_choice("variant", variant, VARIANTS)
@@ -50,9 +57,13 @@ def _select(squared: Tensor, f: int, variant: str) -> list[int]:
 
 
 class Bulyan(RobustAggregator):
-    """Repeated Krum, then a mean around each coordinate's median. Needs 4f + 3 updates.
+    """Bulyan (El Mhamdi et al., 2018), which selects updates by repeated Krum and averages around their median.
 
-    `variant` is "paper" or "fedml"; `flight.functional.bulyan` says how they differ.
+    A round needs 4f + 3 updates. Clients' sizes play no part, and each buffer becomes the clients' median.
+
+    Args:
+        f: The number of faulty updates to tolerate in a round.
+        variant: "paper" or "fedml". `flight.functional.bulyan` says how they differ.
     """
 
     def __init__(self, f: int = 1, variant: str = "paper") -> None:

@@ -9,7 +9,13 @@ from flight.aggregators.robust.order import median, trimmed_mean
 
 
 class Median(RobustAggregator):
-    """The median of each coordinate. `f` only sets the fewest updates that a round needs, 2f + 1."""
+    """A robust aggregator that takes the median of the clients' deltas in each coordinate (Yin et al., 2018).
+
+    Clients' sizes play no part, and each buffer becomes the clients' median too.
+
+    Args:
+        f: The number of faulty updates to tolerate. It only sets the fewest updates that a round needs, 2f + 1.
+    """
 
     def needs(self, f: int) -> int:
         return 2 * f + 1
@@ -19,7 +25,13 @@ class Median(RobustAggregator):
 
 
 class TrimmedMean(RobustAggregator):
-    """The mean of each coordinate without its `f` lowest and `f` highest values. Needs 2f + 1 updates."""
+    """A robust aggregator that averages each coordinate without its extreme values (Yin et al., 2018).
+
+    A round needs 2f + 1 updates. Clients' sizes play no part, and each buffer becomes the clients' median.
+
+    Args:
+        f: The number of faulty updates to tolerate. That many lowest and that many highest values are left out.
+    """
 
     def needs(self, f: int) -> int:
         return 2 * f + 1

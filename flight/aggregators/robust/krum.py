@@ -24,7 +24,14 @@ def multi_krum(updates: Rows, f: int, keep: int) -> tuple[Tensor, list[int]]:
 
 
 class Krum(RobustAggregator):
-    """The update with the least summed squared distance to its n − f − 2 nearest. Needs 2f + 3 updates."""
+    """A robust aggregator that steps with the one update that lies nearest to the others (Blanchard et al., 2017).
+
+    Of n updates it takes that with the least summed squared distance to its n − f − 2 nearest. A round needs 2f + 3
+    updates. Clients' sizes play no part, and each buffer becomes the clients' median.
+
+    Args:
+        f: The number of faulty updates to tolerate in a round.
+    """
 
     def needs(self, f: int) -> int:
         return 2 * f + 3
@@ -34,7 +41,14 @@ class Krum(RobustAggregator):
 
 
 class MultiKrum(RobustAggregator):
-    """The mean of the `keep` updates that Krum scores best, by default n − f. Needs 2f + 3 updates."""
+    """A robust aggregator that averages the updates which `Krum` scores best (Blanchard et al., 2017).
+
+    A round needs 2f + 3 updates. Clients' sizes play no part, and each buffer becomes the clients' median.
+
+    Args:
+        f: The number of faulty updates to tolerate in a round.
+        keep: The number of updates to average. By default it is all but `f`.
+    """
 
     def __init__(self, f: int = 1, keep: int | None = None) -> None:
         super().__init__(f)

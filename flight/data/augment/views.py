@@ -15,29 +15,45 @@ BLUR_SIGMAS = (0.1, 2.0)
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Map a float batch (batch, 1 or 3, height, width) in [0, 1] to one random view of it.
+    """Makes one random view of a whole batch of images, on the device that holds it.
 
-    The defaults are SimCLR's recipe for small images, as FedU and FedEMA use it. The steps run in the
-    order of the fields and match torchvision's. Every image gets its own draws, the order of the four
-    jitter operations included, from torch's global generator for the batch's device. The input is never
-    changed; with every step off it is returned as it is.
+    Call it on floats from 0 to 1 of shape (batch, 1 or 3, height, width). The defaults are SimCLR's for small images,
+    as FedU and FedEMA use them. The steps run in the order of the arguments, and match torchvision's. Every image
+    gets its own draws, the order of the four jitter operations included, from torch's global generator for the
+    batch's device. The input is never changed, and with every step off it is returned as it is.
+
+    Args:
+        crop_min: The least share of the area that a random crop keeps before it is resized. With 1 nothing is
+            cropped.
+        crop_aspect: The crop's width over its height lies between this and its inverse.
+        flip: The probability of a horizontal flip.
+        pad: The black pixels that are added on each side, before a random crop of the old size.
+        pad_probability: The probability that an image is shifted in that way.
+        rotation: The largest rotation in degrees, either way.
+        jitter: The probability that brightness, contrast, saturation and hue are all varied.
+        brightness: The brightness is then multiplied by a factor within this distance of 1.
+        contrast: The contrast is then multiplied by a factor within this distance of 1.
+        saturation: The saturation is then multiplied by a factor within this distance of 1.
+        hue: The hue is then shifted by up to this share of the colour circle, which is at most 0.5.
+        greyscale: The probability that a colour image is turned grey.
+        blur: The probability of a Gaussian blur.
     """
 
     fastest_loop = "graph"
 
-    crop_min: float = 0.08  # least share of the area that a resized crop keeps; 1 turns it off
-    crop_aspect: float = 4 / 3  # width over height lies between this and its inverse
-    flip: float = 0.5  # probability of a horizontal flip
-    pad: int = 0  # black pixels added on each side before a crop of the old size
+    crop_min: float = 0.08
+    crop_aspect: float = 4 / 3
+    flip: float = 0.5
+    pad: int = 0
     pad_probability: float = 1.0
-    rotation: float = 0.0  # most degrees either way
-    jitter: float = 0.8  # probability of the next four together
+    rotation: float = 0.0
+    jitter: float = 0.8
     brightness: float = 0.8
     contrast: float = 0.8
     saturation: float = 0.8
     hue: float = 0.2
-    greyscale: float = 0.2  # probability
-    blur: float = 0.0  # probability
+    greyscale: float = 0.2
+    blur: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

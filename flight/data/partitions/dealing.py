@@ -35,13 +35,21 @@ _SETTINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Each client's images.
+    """The images of each client, as `partition` dealt them.
 
-    `train`, `holdout`, `test`, `unseen` and `names` are a Federation's clients, `validation_data`, `test_data`,
-    `unseen_data` and `client_names`. `test` is a dict by site if the test images have sites.
-    `counts` (clients, classes) and `sizes` describe `train`; unlabelled images count in `sizes` only.
-    `assignment`, `holdout_assignment` and `set_aside` are indices into the training set. `withheld` gives each
-    unseen client's indices into the training and the test set, under "train" and "test".
+    Attributes:
+        train: Each client's training images, for a Federation's `datasets`.
+        holdout: Each client's validation images, for its `validation_data`, or None without a hold-out.
+        names: Each client's name, for its `client_names`.
+        classes: The name of each class, from label 0.
+        counts: The number of training images that each client has of each class, of shape (clients, classes).
+        assignment: For each client, the indices of its training images in the source's training set.
+        holdout_assignment: The same for its validation images, or None.
+        set_aside: The indices of the images that were removed before dealing.
+        notes: Sentences for the user, such as on images that went to no client.
+        test: The test images, for a Federation's `test_data`. It is a dict by site if they have sites.
+        unseen: Each unseen client's adaptation and test images by name, for its `unseen_data`, or None.
+        withheld: Each unseen client's indices in the source's two sets, under "train" and "test", or None.
     """
 
     train: list[ImageSet] = field(repr=False)
@@ -59,10 +67,11 @@ class Partition:
 
     @property
     def sizes(self) -> list[int]:
+        """The number of training images that each client has. Unlike `counts`, it includes the unlabelled ones."""
         return [len(indices) for indices in self.assignment]
 
     def record(self) -> dict[str, Any]:
-        """Everything but the pixels, for JSON."""
+        """Return everything but the pixels, as data for JSON."""
         held = self.holdout_assignment
         return {
             "clients": self.names,
@@ -94,22 +103,33 @@ def partition(
     labelled: float | None = None,
     personal: bool = False,
 ) -> Partition:
-    """Deal `data.train` to clients. No image goes to two, and any that goes to none is in the notes.
+    """Deal the training images to clients. No image goes to two, and the notes tell of any that goes to none.
 
-    - `iid`: at random, in parts that differ by at most one image.
-    - `classes`: `per_client` classes each, in turn; a class is cut evenly among its clients.
-    - `dirichlet`: shares from Dir(`alpha`), with at least `min_size` images each; or, given `sizes`
-      ("equal" or one per client), exactly that many.
-    - `natural`: one client for each site. `clients` may be None.
+    If the data have groups, such as patients, every draw except that of `labelled` takes whole groups, and counts
+    groups in place of images.
 
-    `set_aside` first removes `labelled_subset(data.train.labels, set_aside, seed)`. `holdout` is the
-    fraction of each client's images that it then keeps for validation. Of the rest it trains on
-    `labelled_subset(its labels, labelled, seed)`, if `labelled` is given.
-
-    `unseen` withholds that many of the clients, or the sites named, from training and from the test set. With
-    `personal`, for a rule under which they adapt, those without test images are scored on their hold-out.
-
-    If the data has groups, every draw but `labelled` takes whole groups, and counts groups in place of images.
+    Args:
+        data: The images, as `load_images` returns them.
+        name: How they are dealt. "iid" deals at random, in parts that differ by at most one image. "classes" gives
+            each client a few classes in turn, and cuts a class evenly among its clients. "dirichlet" draws the shares
+            of the classes from a Dirichlet distribution. "natural" makes one client of each site.
+        clients: The number of clients. Under "natural" it may be None.
+        seed: The seed of all the draws.
+        per_client: Under "classes", the number of classes that each client gets.
+        allow_unused_classes: Under "classes", whether to accept that some classes go to no client.
+        alpha: Under "dirichlet", the distribution's concentration. A smaller one makes clients differ more.
+        min_size: Under "dirichlet" without `sizes`, the fewest images that a client gets, its hold-out included.
+        sizes: Under "dirichlet", each client's exact number of images, as a list or as "equal". By default the draw
+            decides.
+        holdout: The fraction of its images that each client keeps back for validation.
+        set_aside: The fraction of each class that is removed before dealing, for later fine-tuning. It is
+            `labelled_subset(data.train.labels, set_aside, seed)`.
+        unseen: Clients that take no part in training or in the test set, and are scored apart. Give their number, or
+            a list of sites' names.
+        labelled: The fraction of each class that a client trains on, of the images that remain after its hold-out.
+            `labelled_subset` chooses them. By default it trains on all.
+        personal: Set it under a personal rule, where unseen clients adapt on their training images. Those without
+            test images are then scored on their hold-out.
     """
     check_choice("partition", name, _SETTINGS)
     check_unused(partition, locals(), "partition", name, _SETTINGS)

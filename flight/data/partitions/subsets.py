@@ -15,10 +15,16 @@ from flight.errors import SetupError, check_count, check_range
 def labelled_subset(
     labels: Integers, fraction: float, seed: int, groups: Sequence[Hashable] | None = None
 ) -> Tensor:
-    """Ascending indices of `fraction` of each class, rounded, and of at least one image of each.
+    """Choose the same fraction of each class, and return the chosen images' indices in ascending order.
 
-    Unlabelled images are never chosen. With one seed, a smaller fraction lies inside a larger one.
-    Given `groups`, with an entry for each image, it is that fraction of the groups, each with all its images.
+    With one seed, a smaller fraction lies inside a larger one.
+
+    Args:
+        labels: Each image's label. Those of -1 are unlabelled, and are never chosen.
+        fraction: The share of each class to choose. It is rounded, and unless it is 0, each class keeps an image.
+        seed: The seed of the choice.
+        groups: Each image's group, such as its patient. That fraction of the groups is then chosen, each with all its
+            labelled images.
     """
     check_range("fraction", fraction, 0, 1)
     check_count("seed", seed, least=0)

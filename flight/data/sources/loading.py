@@ -61,10 +61,49 @@ def load_images(
     extension: str | None = None,
     literal: bool | None = None,
 ) -> ImageData:
-    """Load digits, mnist, fashion_mnist, cifar10, cifar100, a folder, a manifest or arrays.
+    """Load a published set of images, or your own, with a training and a test split.
 
-    The keywords are the `data.*` settings, which conf/data/ and docs/data.md describe. `seed` chooses
-    the images that `limit` keeps and, where the source has no test split, those held out.
+    The keywords are the `data.*` settings of the command line. One that the source does not read is refused.
+
+    Args:
+        name: The source: "digits", "mnist", "fashion_mnist", "cifar10" or "cifar100", or for your own images a
+            "folder", a "manifest" (a table that lists image files) or "arrays".
+        seed: The seed that chooses the images which `limit` keeps, and those held out if there is no test split.
+        root: The folder, the manifest's CSV or TSV file, or the .npz file. For a published set it is where the files
+            lie, by default in the cache.
+        limit: The number of training images to keep, in the same shares of the classes. By default all are kept.
+        test_limit: The number of test images to keep. They are the same for every seed.
+        size: The side in pixels of the square that each image becomes. By default a published set keeps its size.
+            Your own images keep theirs if all are one square of up to 128 pixels, and otherwise get 64.
+        channels: The number of channels, 1 or 3. By default image files get 3, and other sources keep their own.
+        cache: The folder for decoded images and downloads. By default it is `$FLIGHT_CACHE`, or else ~/.cache/flight.
+        download: Whether to fetch a published set whose files are missing.
+        layout: What the levels of a folder mean, from the top, as in "class", "split/class" or "site/class". "flat"
+            has no labels, and "auto" detects the layout.
+        test_fraction: The share of each class that is held out for testing if there is no labelled test split.
+        test_split: Which split is scored: "test" or "val". "auto" takes test if it has labels and otherwise val, and
+            "none" uses neither.
+        labelled_root: A labelled folder or manifest for the kNN score, if the images in `root` have no labels.
+        labelled_layout: The `layout` of that folder.
+        skip_unreadable: Whether to leave out and record missing or broken images, instead of refusing them.
+        fit: How an image becomes square: "crop" keeps its centre, and the others are "pad" and "stretch".
+        background: The colour under transparent pixels and in padding.
+        pixel_min: The value that means black in images that are not 8-bit. By default it is 0.
+        pixel_max: The value that means white in them. By default it is 65535 for integers and 1 for floats.
+        encoding: The manifest's text encoding, such as "cp1252". By default it is detected.
+        path_column: The header of the manifest's column of image paths. By default usual names, such as `path` and
+            `file`, are looked for.
+        label_column: The header of its column of labels, if that is not a usual one. "none" reads no labels.
+        client_column: The header of its column of sites, if that is not a usual one. "none" reads no sites.
+        split_column: The header of its column of splits, if that is not a usual one. "none" reads no splits.
+        group_column: The header of a column such as `patient`. The images of one group then stay on the same side of
+            every split that flight draws.
+        images: The folder that holds a manifest's images, if they are not in or below the manifest's own.
+        extension: The images' file extension, such as "jpg", if an id in the manifest fits several files or the
+            manifest gives another extension.
+        literal: Whether to take folders and labels just as they stand. A folder called `images` or `masks` is then a
+            class like any other, and a manifest's labels come from its label column alone, with each cell as one
+            class.
     """
     check_choice("data", name, _SETTINGS)
     check_unused(load_images, locals(), "data", name, _SETTINGS)

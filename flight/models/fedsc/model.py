@@ -14,14 +14,17 @@ from flight.models.losses import clip_rows
 
 
 def fedsc_loss(z1: Tensor, z2: Tensor, others: Tensor, alpha: float | Tensor, mu: float = 4.0) -> Tensor:
-    """−2 mean(a·b) + α tr(M M) + 2 (1 − α) tr(M others), for the shortened rows a and b and their correlation M.
+    """Return FedSC's spectral loss, which contrasts a batch with itself and with the other clients' embeddings.
+
+    With a and b the shortened rows of the two views and M their `fedsc_correlation`, it is −2 mean(a·b) + α tr(M M) +
+    2 (1 − α) tr(M others).
 
     Args:
-        z1: One view's embeddings (batch, width).
-        z2: The other view's.
-        others: The other clients' mean `fedsc_correlation` (width, width). It gets no gradient.
-        alpha: From 0 to 1, the share of the contrast that is with the batch itself.
-        mu: Rows are shortened to at most √mu.
+        z1: The embeddings of the first view of each image, of shape (batch, width).
+        z2: The embeddings of the second view, in the same shape and order.
+        others: The mean `fedsc_correlation` of the other clients, of shape (width, width). It gets no gradient.
+        alpha: The share of the contrast that is with the batch itself, from 0 to 1.
+        mu: The largest squared length of a row. Longer ones are shortened.
     """
     if not isinstance(alpha, Tensor):
         check_range("alpha", alpha, 0, 1)
@@ -33,20 +36,24 @@ def fedsc_loss(z1: Tensor, z2: Tensor, others: Tensor, alpha: float | Tensor, mu
 
 
 class FedSC(SelfSupervised):
-    """Contrasts a client's images with other clients', through the correlation matrices of their embeddings.
+    """FedSC, which contrasts a client's images with other clients' through the correlations of their embeddings.
 
-    It brings the server's part with it, which works beside any aggregator that has a global model.
+    Each client sends the server its correlation matrix, and receives the others' mean. The model brings that exchange
+    with it, which works beside any aggregator that has a global model.
 
     Args:
-        backbone: The network that gives the features.
-        augment: Makes a view of a batch.
-        optimizer: Builds the optimiser from the parameters.
-        hidden: The projector's hidden width. By default it follows the backbone.
-        out: Its output width.
-        mu: Embeddings are shortened to at most √mu.
-        share: If false no matrix is sent and α stays 1, as it does for a lone client or under a plain Trainer.
-        passes: Over a client's images, each with two fresh views, for its matrix.
-        noise: The deviation of the Gaussian noise on each entry that it sends. No privacy is claimed.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 1024, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 512, or 64 on such a backbone.
+        mu: The largest squared length of an embedding. Longer ones are shortened.
+        share: Whether matrices are exchanged. If false, a client contrasts only within its batch, as a lone client
+            does and as the model does under a plain Trainer.
+        passes: The number of passes over a client's images, each with two fresh views, from which its matrix is made.
+        noise: The standard deviation of the Gaussian noise on each entry of that matrix. No privacy is claimed.
     """
 
     fastest_loop = "graph"
@@ -77,6 +84,7 @@ class FedSC(SelfSupervised):
         self.out, self.mu, self.share, self.passes, self.noise = out, mu, share, passes, noise
 
     def server_callbacks(self) -> list[Callback]:
+        """Return the callbacks that the module needs, which is one that exchanges the matrices. `fit` calls it."""
         return [FedSCServer(self.out)] if self.share else []
 
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:

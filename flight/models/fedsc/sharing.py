@@ -18,12 +18,14 @@ ALPHA_FALL = 0.8  # over the whole run, from 1
 
 
 def fedsc_correlation(z1: Tensor, z2: Tensor, mu: float = 4.0) -> Tensor:
-    """The mean outer product (width, width) of both views' shortened rows, not centred.
+    """Return the matrix that a FedSC client shares, which is the mean outer product of its embeddings.
+
+    It has the shape (width, width), covers the rows of both views, and is not centred.
 
     Args:
-        z1: One view's embeddings (batch, width).
-        z2: The other view's.
-        mu: Rows are shortened to at most √mu.
+        z1: The embeddings of the first view of each image, of shape (batch, width).
+        z2: The embeddings of the second view, in the same shape and order.
+        mu: The largest squared length of a row. Longer ones are shortened first.
     """
     check_positive("mu", mu)
     with torch.autocast(z1.device.type, enabled=False):

@@ -10,12 +10,15 @@ from flight.models.embeddings import matrices, unit
 
 
 def sinkhorn(scores: Tensor, sharpness: float = 25.0, iterations: int = 100) -> Tensor:
-    """Each point's shares (points, clusters), which sum to 1 and fill all clusters alike. It passes no gradient.
+    """Share points among clusters so that all clusters are equally full, by the Sinkhorn-Knopp algorithm.
 
     Args:
-        scores: How well each point fits each cluster.
-        sharpness: Multiplies the scores before the softmax.
-        iterations: The most that are made. Every tenth checks whether the shares have settled.
+        scores: How well each point fits each cluster, of shape (points, clusters).
+        sharpness: The factor on the scores before the softmax. A larger one gives harder assignments.
+        iterations: The largest number of iterations. Every tenth checks whether the shares have settled.
+
+    Returns:
+        Each point's shares, which sum to 1, in the shape of `scores`. They pass no gradient.
     """
     check_positive("sharpness", sharpness)
     check_count("iterations", iterations)
@@ -36,13 +39,15 @@ def sinkhorn(scores: Tensor, sharpness: float = 25.0, iterations: int = 100) -> 
 def orchestra_centroids(
     points: Tensor, centroids: Tensor, temperature: float = 0.1, steps: int = 500
 ) -> Tensor:
-    """New unit centroids, moved by SGD until the points' softmax over them resembles an even assignment.
+    """Return the centroids that Orchestra's server finds, as unit rows of shape (clusters, width).
+
+    SGD moves them until the points' softmax over them resembles the even assignment of `sinkhorn`.
 
     Args:
-        points: Unit rows (points, width).
-        centroids: Where to start (clusters, width).
-        temperature: Divides the products in the softmax.
-        steps: Of SGD, whose momentum starts empty.
+        points: The unit vectors to cluster, of shape (points, width).
+        centroids: The centroids to start from, of shape (clusters, width). They are not changed.
+        temperature: The temperature that divides the inner products in the softmax.
+        steps: The number of steps of SGD, whose momentum starts empty.
     """
     check_positive("temperature", temperature)
     check_count("steps", steps, least=0)

@@ -17,13 +17,13 @@ from flight.models.rotation import TURNS, rotation_loss
 
 
 def orchestra_loss(online: Tensor, target: Tensor, centroids: Tensor, temperature: float = 0.1) -> Tensor:
-    """The cross-entropy from one view's softmax over the centroids to the other's. Only `online` gets a gradient.
+    """Return Orchestra's loss, the cross-entropy between two views' soft assignments to the centroids.
 
     Args:
-        online: The online encoder's embeddings (batch, width) of one view.
-        target: The target encoder's, of the other.
-        centroids: (clusters, width), used as they are.
-        temperature: Divides the products of the unit embeddings with them.
+        online: The online encoder's embeddings of one view, of shape (batch, width). Only they get a gradient.
+        target: The target encoder's embeddings of the other view, in the same shape.
+        centroids: The centroids, of shape (clusters, width), which are used as they are.
+        temperature: The temperature that divides the inner products of the normalised embeddings with them.
     """
     check_positive("temperature", temperature)
     online, target, centroids = matrices("orchestra_loss", "BD BD GD", online, target, centroids.detach())
@@ -33,24 +33,27 @@ def orchestra_loss(online: Tensor, target: Tensor, centroids: Tensor, temperatur
 
 
 class Orchestra(SelfSupervised):
-    """Assigns both views of an image to the same of the server's clusters, and tells how a third was turned.
+    """Orchestra, which learns to assign both views of an image to the same one of the server's clusters.
 
-    Its target encoder is sent and averaged. It brings the server's part with it, which works beside any aggregator
-    that has a global model and waits for its clients, and it trains only in a Federation.
+    It also learns to tell how a third view was turned. Its target encoder, a slowly moving copy, is sent and
+    averaged. The model brings the server's clustering with it, which works beside any aggregator that has a global
+    model and waits for its clients. It trains only in a Federation.
 
     Args:
-        backbone: The network that gives the features.
-        augment: Makes a view of a batch.
-        optimizer: Builds the optimiser from the parameters.
-        hidden: The projector's hidden width. By default it follows the backbone.
-        out: Its output width.
-        temperature: That of the loss, and of the server's clustering.
+        backbone: The network that maps images to features. It needs an attribute `width`, the features' length.
+        augment: A function that makes one random view of a batch of images, such as `flight.data.Augment()`, or a
+            torchvision transform. Without it, each item of the data must be `((view 1, view 2), label)`.
+        optimizer: A function from the parameters to an optimiser. By default it is `Optimizer()`, which is SGD.
+        hidden: The hidden width of the projector, the small network on top of the backbone. By default it is 512, or
+            256 on a backbone with fewer than 512 features.
+        out: The projector's output width. By default it is 512, or 64 on such a backbone.
+        temperature: The temperature of the loss, and of the server's clustering.
         momentum: The share of itself that the target keeps before each forward pass.
-        clusters: The server's centroids.
-        local_clusters: The centroids that a client sends.
-        memory: A client forms them from so many of its visit's last embeddings.
-        cluster_steps: The server's steps in `orchestra_centroids`.
-        rotation: Whether the rotation loss is added.
+        clusters: The number of the server's centroids.
+        local_clusters: The number of centroids that each client sends, which the server then clusters.
+        memory: The number of its visit's last embeddings from which a client forms its centroids.
+        cluster_steps: The number of steps that the server takes in `orchestra_centroids` in each round.
+        rotation: Whether to add the loss of telling the number of quarter turns. It needs square images.
     """
 
     fastest_loop = "graph"
@@ -98,6 +101,7 @@ class Orchestra(SelfSupervised):
         self.clusters, self.local_clusters, self.cluster_steps = clusters, local_clusters, cluster_steps
 
     def server_callbacks(self) -> list[Callback]:
+        """Return the callbacks that the module needs, which is one that finds the centroids. `fit` calls it."""
         return [OrchestraServer()]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -111,7 +115,11 @@ class Orchestra(SelfSupervised):
         return orchestra_loss(self.encoder(x2), self.remember(x1), self.centroids, self.temperature)
 
     def remember(self, images: Tensor) -> Tensor:
-        """The target's embeddings, which also join the end of the memory."""
+        """Return the target encoder's embeddings, and add them to the client's memory. This is for flight's own use.
+
+        Args:
+            images: One view of a batch.
+        """
         z = self.target(images)
         self.remembered.copy_(torch.cat([self.remembered, unit(z.to(self.remembered))])[-self.memory :])
         return z
