@@ -2,6 +2,6 @@
 name: ldawa
 _target_: flight.aggregators.LDAWA
 weighting: uniform  # the clients' shares: uniform, size (the sampler's weights) or loss (softmax of minus train/loss)
-layerwise: true  # false gives each client one cosine (M-DAWA)
-warmup: 3  # first rounds of plain FedAvg
+layerwise: true  # each layer has its own cosine; false gives each client one (M-DAWA)
+warmup: 3  # the first rounds, which use plain FedAvg
 scale_buffers: true  # scale BatchNorm's statistics too

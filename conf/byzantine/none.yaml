@@ -1,1 +1,2 @@
+# No client is faulty.
 name: none

@@ -1,1 +1,2 @@
+# Clients upload their whole delta.
 name: null  # off, which a run's identity does not record

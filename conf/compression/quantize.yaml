@@ -1,3 +1,3 @@
 name: quantize
 _target_: flight.compression.Quantize
-bits: 8  # for each value, from 1 to 16
+bits: 8  # the bits for each value, from 1 to 16

@@ -1,6 +1,7 @@
+# The handwritten digits that ship with scikit-learn, which need no download.
 name: digits
 limit: null  # keep this many training images, stratified and chosen by the seed
 test_limit: null  # keep this many test images, stratified and the same for every seed
 size: null  # side in pixels; null is 16
-channels: null  # 1 or 3; null is 1
-cache: null  # null is $FLIGHT_CACHE, else ~/.cache/flight
+channels: null  # the colour channels, 1 or 3; null is 1
+cache: null  # the folder for decoded images and downloads; null is $FLIGHT_CACHE, else ~/.cache/flight

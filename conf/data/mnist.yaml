@@ -1,8 +1,9 @@
+# MNIST: grey images of handwritten digits.
 name: mnist
 root: null  # a folder with the four IDX files; null is downloads/ in the cache
 download: true  # fetch the files if they are not there
 limit: null  # keep this many training images, stratified and chosen by the seed
 test_limit: null  # keep this many test images, stratified and the same for every seed
 size: null  # side in pixels; null is 28
-channels: null  # 1 or 3; null is 1
-cache: null  # null is $FLIGHT_CACHE, else ~/.cache/flight
+channels: null  # the colour channels, 1 or 3; null is 1
+cache: null  # the folder for decoded images and downloads; null is $FLIGHT_CACHE, else ~/.cache/flight

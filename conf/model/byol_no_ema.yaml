@@ -1,3 +1,4 @@
+# BYOL whose target does not follow the online encoder.
 defaults:
   - byol
   - _self_

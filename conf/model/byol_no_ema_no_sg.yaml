@@ -1,3 +1,4 @@
+# BYOL whose target is trained by the optimiser, and does not follow the online encoder.
 defaults:
   - byol
   - _self_

@@ -1,3 +1,4 @@
+# BYOL without a predictor.
 defaults:
   - byol
   - _self_

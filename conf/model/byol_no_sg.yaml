@@ -1,3 +1,4 @@
+# BYOL whose target is also trained by the optimiser.
 defaults:
   - byol
   - _self_

@@ -4,9 +4,9 @@ defaults:
   - _self_
 name: fedsc
 _target_: flight.models.FedSC
-hidden: null  # null is 256, or the published width on a ResNet
-out: null  # null is 64, or the published width on a ResNet
-mu: 4.0  # embeddings are shortened to at most its square root
-share: true  # false sends no matrix, and contrasts within each client alone
-passes: 5  # over a client's images, for its matrix
+hidden: null  # the hidden width of the heads on the backbone; null is 256, or the published width on a ResNet
+out: null  # the heads' output width; null is 64, or the published width on a ResNet
+mu: 4.0  # the largest squared length of an embedding
+share: true  # exchange correlation matrices; false sends none, and contrasts within each client alone
+passes: 5  # the passes over a client's images from which its matrix is made
 noise: 0.0  # deviation of the noise on each entry of that matrix; no privacy is claimed

@@ -4,7 +4,7 @@ defaults:
   - _self_
 name: fedx
 _target_: flight.models.FedX
-hidden: null  # null is 256, or the published width on a ResNet
-out: null  # null is 64, or the published width on a ResNet
-temperature: 0.1
-target_temperature: 0.1  # of the mean of the two views' relations to the random images
+hidden: null  # the hidden width of the heads on the backbone; null is 256, or the published width on a ResNet
+out: null  # the heads' output width; null is 64, or the published width on a ResNet
+temperature: 0.1  # divides the cosines in the loss
+target_temperature: 0.1  # the temperature in the target of the relational terms

@@ -1,3 +1,4 @@
+# MoCo's first version, with a linear projector and a constant learning rate.
 defaults:
   - moco_v2
   - /recipe/constant_rate@_global_

@@ -1,3 +1,4 @@
+# SimSiam without the stop-gradient.
 defaults:
   - simsiam
   - _self_

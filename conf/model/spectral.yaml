@@ -3,6 +3,6 @@ defaults:
   - _self_
 name: spectral
 _target_: flight.models.Spectral
-hidden: null  # null is 256, or the published width on a ResNet
-out: null  # null is 64, or the published width on a ResNet
+hidden: null  # the hidden width of the heads on the backbone; null is 256, or the published width on a ResNet
+out: null  # the heads' output width; null is 64, or the published width on a ResNet
 mu: 1.0  # the largest squared length of an embedding

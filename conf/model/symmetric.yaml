@@ -1,3 +1,4 @@
+# SimSiam without a predictor.
 defaults:
   - simsiam
   - _self_

@@ -1,3 +1,4 @@
+# SimSiam without a predictor or the stop-gradient.
 defaults:
   - simsiam
   - _self_

@@ -1,3 +1,4 @@
+# Each client gets a few classes, and a class is cut evenly among its clients.
 name: classes
 per_client: 2  # classes on each client
 allow_unused_classes: false  # accept that some classes go to no client

@@ -1,3 +1,3 @@
 # FedDecorr: penalises correlations between the backbone's features.
 _target_: flight.rules.FedDecorr
-weight: 0.1  # of the term, which also grows with the batch size
+weight: 0.1  # the weight of this term in the loss, which also grows with the batch size

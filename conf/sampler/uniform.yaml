@@ -1,3 +1,3 @@
 name: uniform
 _target_: flight.samplers.Uniform
-unbiased: false  # weight by share of all examples over the chance of being drawn
+unbiased: false  # weight a client by its share of all examples over its chance of being drawn, not by its share of the round's

@@ -1,3 +1,4 @@
+# FedU: a client takes the global predictor only while it has diverged little.
 defaults:
   - replace
   - _self_
