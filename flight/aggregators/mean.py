@@ -10,6 +10,7 @@ from flight.core import Round, Update
 
 class RunningMean:
     """A weighted mean of updates that needs the memory of only one, for use in an aggregator of your own.
+
     ```python
     mean = RunningMean.of(updates)
     return round.weights.step(mean.delta(), mean.buffers()) if mean.total else None

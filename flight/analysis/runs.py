@@ -148,7 +148,7 @@ class Runs:
         return frames.site_history(self._labels(), unfinished)
 
     def evaluations(self) -> pd.DataFrame:
-        """Return a frame with a row for each score that `flight evaluate` added to a finished run, each client's too."""
+        """Return a frame with a row for each score that `flight evaluate` gave a finished run, each client's too."""
         return frames.evaluations(self._labels())
 
     def table(
@@ -177,6 +177,8 @@ class Runs:
             target: Add the rounds and the traffic that it took to reach this value, for the first metric that is
                 logged round by round.
             modes: "max" or "min" for each metric whose name does not tell whether more is better.
+            costs: Whether to add the megabytes that a whole run sent, and the seconds that its rounds took without
+                their evaluations.
         """
         runs = self if metrics else self._by_default()
         labels, directions = runs._labels(columns), Directions(runs._experiments, modes)

@@ -34,6 +34,11 @@ class Optimizer:
         check_range("local.weight_decay", self.weight_decay, 0)
 
     def __call__(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """Build the optimiser.
+
+        Args:
+            parameters: A module's parameters. Those that need no gradient are left out.
+        """
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         if self.name == "sgd":
             return torch.optim.SGD(trained, self.lr, momentum=self.momentum, weight_decay=self.weight_decay)

@@ -70,6 +70,11 @@ class Augment:
         check_range("augment.hue", self.hue, 0, 0.5)
 
     def __call__(self, images: Tensor) -> Tensor:
+        """Return one random view of each image, in the same shape and type.
+
+        Args:
+            images: Floats from 0 to 1, of shape (batch, 1 or 3, height, width).
+        """
         steps = (self.flip, self.pad, self.rotation, self.jitter, self.greyscale, self.blur)
         if self.crop_min == 1 and not any(steps):
             return images
