@@ -1,12 +1,12 @@
 """Whether a run's client state will fit on its disk."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
 from flight.core import Plan
 from flight.core.weights import named_tensors
 from flight.errors import SetupError
+from flight.files import free_space
 from flight.runfolder.layout import CHECKPOINTS
 
 
@@ -35,7 +35,7 @@ def check_disk(plan: Plan, folder: Path | None, cache_bytes: int) -> None:
     else:
         used = sum(path.stat().st_size for path in (folder / CHECKPOINTS).rglob("*.safetensors"))
         needed, place = bytes_needed(plan) - used, folder
-    if needed > (free := shutil.disk_usage(place).free):
+    if needed > (free := free_space(place)):
         raise SetupError(
             f"This run's state needs about {needed / 1e9:.2f} GB more in {place}, where {free / 1e9:.2f} GB are "
             "free. Free some space, put `output` on a larger disk, or use fewer clients or a smaller model."

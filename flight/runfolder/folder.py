@@ -4,17 +4,16 @@ import json
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from flight import __version__
-from flight.core import Run
+from flight.core import Run, locks
 from flight.errors import SetupError
 from flight.files import PARTIAL, plain, write_atomic, write_json, writing
 from flight.metrics import headline
@@ -25,7 +24,7 @@ HEADLINES = ("val/top1", "test/top1", "knn/top1")
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder for one writer. The system drops the lock of a process that dies."""
+    """Hold the folder for one writer."""
     if folder.exists() and not folder.is_dir():
         raise SetupError(f"output={folder} is a file. Name a folder.")
     is_new = not folder.exists()
@@ -37,12 +36,7 @@ def claimed(folder: Path) -> Iterator[None]:
         )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / layout.LOCK, timeout=0)
-        lock.acquire()
-    except Timeout as error:
-        raise SetupError(
-            f"Another process is writing to {folder}. Let it end, or set another output."
-        ) from error
+        lock = locks.take(folder / layout.LOCK, f"Another process is writing to {folder}.")
     except OSError as error:
         raise SetupError(
             f"Cannot write to output={folder}: {error.strerror}. Name another folder."
@@ -50,11 +44,13 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if is_new and os.listdir(folder) == [layout.LOCK]:  # the settings were refused
-            with suppress(OSError):
+        if refused := is_new and os.listdir(folder) == [layout.LOCK]:
+            with suppress(OSError):  # Windows deletes no open file, and filelock does so on release there
                 (folder / layout.LOCK).unlink()
-                folder.rmdir()
         lock.release()
+        if refused:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def holds_run(folder: Path) -> bool:
@@ -65,16 +61,12 @@ def holds_run(folder: Path) -> bool:
 
 
 @contextmanager
-def evaluations_held(folder: Path) -> Iterator[bool]:
-    """Keep `flight evaluate` from writing to the folder. It gives False if that is being done at this moment."""
+def evaluations_held(folder: Path) -> Iterator[None]:
+    """Keep `flight evaluate` from writing to the folder. It raises `locks.Taken` if that is being done."""
     with ExitStack() as stack:
-        free = True
-        try:
-            if (folder / layout.EVALUATIONS_LOCK).exists():
-                stack.enter_context(FileLock(folder / layout.EVALUATIONS_LOCK, timeout=0))
-        except Timeout:
-            free = False
-        yield free
+        if (path := folder / layout.EVALUATIONS_LOCK).exists():
+            stack.callback(locks.take(path, f"An evaluation is writing to {folder}.").release)
+        yield
 
 
 def sweep(folder: Path) -> None:
@@ -82,11 +74,10 @@ def sweep(folder: Path) -> None:
     pattern = f".*{PARTIAL}"
     places = (layout.CHECKPOINTS, layout.CLIENT_MODELS, layout.ENCODERS, layout.PICTURES, layout.WANDB)
     found = [*folder.glob(pattern), *(path for place in places for path in (folder / place).rglob(pattern))]
-    if found:
-        with evaluations_held(folder) as free:
-            for path in found:
-                if path.is_file() and (free or not path.name.startswith(f".{layout.EVALUATIONS}.")):
-                    path.unlink(missing_ok=True)
+    for path in filter(Path.is_file, found):
+        of_evaluation = path.name.startswith(f".{layout.EVALUATIONS}.")
+        with suppress(locks.Taken), evaluations_held(folder) if of_evaluation else nullcontext():
+            path.unlink(missing_ok=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -127,8 +118,8 @@ def write_rows(folder: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def append_row(folder: Path, row: dict[str, Any]) -> None:
-    with writing(path := folder / layout.METRICS), path.open("a") as file:
-        file.write(_line(row))
+    with writing(path := folder / layout.METRICS), path.open("ab") as file:
+        file.write(_line(row).encode())
         file.flush()
         os.fsync(file.fileno())
 

@@ -43,9 +43,7 @@ def replacing(folder: Path) -> Iterator[Callable[[], None]]:
         discard_replaced(folder)
 
     try:
-        with signals.deferred(), evaluations_held(folder) as free:
-            if not free:
-                raise SetupError(f"An evaluation is writing to {folder}. Let it end, or set another output.")
+        with signals.deferred(), evaluations_held(folder):
             for name in filter(lambda name: _exists(folder / name), _NAMES):
                 aside.mkdir(exist_ok=True)
                 (folder / name).rename(aside / name)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +11,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import PIL
-from filelock import FileLock, Timeout
 
+from flight.core import locks
 from flight.data.checks import as_path
 from flight.data.pixels import Pixels
-from flight.data.progress import say
 from flight.errors import SetupError
-from flight.files import PARTIAL, sync, write_atomic
+from flight.files import PARTIAL, free_space, is_orphan, partial_path, replace, sync, write_atomic
 
 # Raise this whenever the same file and settings would decode to other pixels.
 FORMAT = 1
 # A job may still be reading an older version of a source, so none is removed at once.
 STALE_SECONDS = 7 * 24 * 3600
+# Some file systems lock within each node only, so an unfinished file may be that of a job at work elsewhere.
+ABANDONED_SECONDS = 3600
 
 
 def cache_folder(cache: object) -> Path:
@@ -46,7 +46,7 @@ class PixelWriter:
         self._file.seek(0)
         self._file.truncate()
         self.digest, self.count, self.shape = hashlib.sha256(), 0, shape
-        needed, free = count * math.prod(shape), shutil.disk_usage(self._folder).free
+        needed, free = count * math.prod(shape), free_space(self._folder)
         if needed > free:
             raise SetupError(
                 f"{count} images of {shape[1]} px need {needed / 1e9:.1f} GB in {self._folder}, which has "
@@ -69,6 +69,7 @@ def cached(
     folder = cache / "images" / _key(identity)
     entry = folder / _key([FORMAT, PIL.__version__, version])
     if (found := _read(entry)) is not None:
+        _remove_partials(folder)
         return found
     with exclusively(folder):
         if (found := _read(entry)) is None:
@@ -82,19 +83,11 @@ def cached(
 
 @contextmanager
 def exclusively(folder: Path, setting: str = "data.cache") -> Iterator[None]:
-    """Be the only writer in `folder`. The lock dies with its process."""
+    """Be the only writer in `folder`, after waiting for any other."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            say(f"Waiting for another job that is preparing {folder}")
-            lock.acquire()
-        try:
+        with locks.in_turn(folder / ".lock", f"Waiting for another job that is preparing {folder}."):
             yield
-        finally:
-            lock.release()
     except OSError as error:
         raise SetupError(
             f"Cannot write to {folder} ({error.strerror or error}). Set {setting} to a folder with room."
@@ -121,13 +114,15 @@ def _read(entry: Path) -> tuple[Pixels, dict[str, Any]] | None:
 
 
 def _write(entry: Path, build: Callable[[PixelWriter], dict[str, Any]]) -> None:
-    partial = entry.with_suffix(PARTIAL)
+    partial = partial_path(pixels := entry.with_suffix(".pixels"))
     try:
         with partial.open("wb") as file:
             writer = PixelWriter(file, entry.parent)
             facts = build(writer)
         sync(partial)
-        partial.replace(entry.with_suffix(".pixels"))
+        if _read(entry) is not None:  # another node was faster, and has its file mapped
+            return
+        replace(partial, pixels)
     finally:
         partial.unlink(missing_ok=True)
     index = {"shape": [writer.count, *writer.shape], "digest": writer.digest.hexdigest(), "facts": facts}
@@ -136,10 +131,22 @@ def _write(entry: Path, build: Callable[[PixelWriter], dict[str, Any]]) -> None:
 
 def _prune(folder: Path) -> None:
     """Remove what killed jobs left, and versions of this source that nobody has opened for a week."""
-    for partial in folder.glob(f"*{PARTIAL}"):
-        partial.unlink()
+    _remove_partials(folder)
     for pixels in folder.glob("*.pixels"):
         index = pixels.with_suffix(".json")
-        if not index.exists() or time.time() - index.stat().st_mtime > STALE_SECONDS:
-            index.unlink(missing_ok=True)
-            pixels.unlink()
+        # Another node may have removed it, and Windows keeps it for a job that has it mapped.
+        with suppress(OSError):
+            if _age(index) > STALE_SECONDS if index.exists() else _age(pixels) > ABANDONED_SECONDS:
+                pixels.unlink()
+                index.unlink()
+
+
+def _remove_partials(folder: Path) -> None:
+    for partial in folder.glob(f"*{PARTIAL}"):
+        with suppress(OSError):  # its writer has just finished, or the cache is read-only
+            if is_orphan(partial) or _age(partial) > ABANDONED_SECONDS:
+                partial.unlink()
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime

@@ -3,12 +3,11 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from flight.config.catalogue import Catalogue
 from flight.errors import SetupError
@@ -136,11 +135,17 @@ def _stored(folder: Path, plan: EvaluationPlan) -> dict[str, Any] | None:
     return entry if entry.get("round") == plan.round and not is_unchecked(entry) else None
 
 
-def _lock(folder: Path) -> Any:
-    try:
-        return FileLock(folder / layout.EVALUATIONS_LOCK).acquire()
-    except OSError as error:
-        raise SetupError(f"Cannot write to {folder}: {error.strerror}. Evaluate a copy of it.") from error
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    from flight.core.locks import in_turn
+
+    waiting = f"Waiting for another evaluation that is writing to {folder}."
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(in_turn(folder / layout.EVALUATIONS_LOCK, waiting))
+        except OSError as error:
+            raise SetupError(f"Cannot write to {folder}: {error.strerror}. Evaluate a copy of it.") from error
+        yield
 
 
 def _mirror(run: Record, entries: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """From a run and image files to a table of labels and probabilities, or of features."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ from flight.errors.limits import check_path, check_threads
 from flight.errors.types import typed
 from flight.experiment.evaluation.loading import classifier
 from flight.experiment.evaluation.stored import Place, StoredRun
-from flight.files import PARTIAL, writing
+from flight.files import partial_path, replace, writing
 
 __all__ = ["predict"]
 
@@ -136,7 +135,7 @@ def _rows(paths: list[str], outputs: Tensor, names: list[Any] | None) -> pd.Data
 def _decoded(place: Path, form: Form, skip_unreadable: bool) -> Iterator[tuple[list[str], ImageSet]]:
     """The files' paths and their pixels, of which no copy stays on the disk."""
     base, files = _listed(place)
-    with TemporaryDirectory(prefix="flight-") as scratch:
+    with TemporaryDirectory(prefix="flight-", ignore_cleanup_errors=True) as scratch:
         if place.suffix.lower() == ".npz" and place.is_file():
             files, pixels, facts = every_image(place, form, Path(scratch))
         else:
@@ -159,7 +158,10 @@ def _decoded(place: Path, form: Form, skip_unreadable: bool) -> Iterator[tuple[l
         for line in report:
             if line.startswith("Warning: "):
                 warnings.warn(line.removeprefix("Warning: "), stacklevel=2)
-        yield [file for file in files if file not in broken], ImageSet(pixels)
+        try:
+            yield [file for file in files if file not in broken], ImageSet(pixels)
+        finally:
+            pixels.tensor.set_()  # Windows and NFS cannot remove a file that is still mapped
 
 
 def _listed(place: Path) -> tuple[Path, list[str]]:
@@ -181,7 +183,7 @@ def _listed(place: Path) -> tuple[Path, list[str]]:
 def write_table(batches: Iterable[pd.DataFrame], out: Path, overwrite: bool) -> int:
     """Write a CSV file, whole or not at all, and return its number of rows."""
     _check_free(out := out.expanduser(), overwrite)
-    partial, rows = out.with_name(f".{out.name}.{os.getpid()}{PARTIAL}"), 0
+    partial, rows = partial_path(out), 0
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("w", encoding="utf-8", errors="backslashreplace", newline="")
@@ -192,7 +194,7 @@ def write_table(batches: Iterable[pd.DataFrame], out: Path, overwrite: bool) -> 
             for batch in batches:
                 _as_text(batch).to_csv(file, header=not rows, index=False, lineterminator="\r\n")
                 rows += len(batch)
-        partial.replace(out)
+        replace(partial, out)
     finally:
         partial.unlink(missing_ok=True)
     return rows

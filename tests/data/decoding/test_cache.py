@@ -72,7 +72,7 @@ def test_a_fault_of_the_machine_is_neither_skipped_nor_remembered(load, tmp_path
 
 
 def test_a_full_disk_is_refused_before_decoding(load, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "total free")(1000, 100))
     with pytest.raises(SetupError, match="larger disk"):
         load()
 
