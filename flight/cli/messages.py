@@ -29,7 +29,8 @@ def explain(error: BaseException, overwrites: bool = False) -> int:
         number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
         again = "Repeat the command without --overwrite" if overwrites else "Repeat the command"
         say(f"Stopped by {signal.Signals(number).name}. {again} to continue.")
-        return 128 + number
+        # Job scripts requeue on 138, and macOS numbers that signal otherwise.
+        return 138 if signal.Signals(number).name == "SIGUSR1" else 128 + number
     if not isinstance(error, FlightError):
         traceback.print_exception(error)
     elif isinstance(error, RunError) and error.__cause__ and not isinstance(error.__cause__, OSError):

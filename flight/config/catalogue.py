@@ -85,7 +85,7 @@ class Catalogue:
 
     def _merged(self, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.folders:
-            paths = [f"file://{folder}" for folder in self.folders]
+            paths = [f"file://{folder.as_posix()}" for folder in self.folders]
             overrides.append(f"hydra.searchpath={json.dumps(paths, ensure_ascii=False)}")
         edits = tuple(path.stat().st_mtime_ns for folder in self.folders for path in folder.rglob("*.yaml"))
         return deepcopy(_compose(tuple(overrides), edits))

@@ -127,7 +127,8 @@ def place(data: Any, device: torch.device) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
-    return apply_to_collection(batch, Tensor, lambda tensor: tensor.to(device, non_blocking=True))
+    early = device.type == "cuda"  # MPS may read the source of such a copy after it has been freed
+    return apply_to_collection(batch, Tensor, lambda tensor: tensor.to(device, non_blocking=early))
 
 
 def transferred(model: Any, batch: Any, device: torch.device) -> Any:

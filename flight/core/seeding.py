@@ -53,6 +53,7 @@ def reseed(generators: Iterable[Any], seed: int, purpose: str) -> None:
 def get_states(device: torch.device = CPU) -> list[Any]:
     """Where the global generators are, for `set_states`: Python's, NumPy's, torch's and a GPU's."""
     own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    own += [torch.mps.get_rng_state()] if device.type == "mps" else []
     return [random.getstate(), np.random.get_state(), torch.default_generator.get_state(), *own]
 
 
@@ -62,6 +63,8 @@ def set_states(states: list[Any], device: torch.device = CPU) -> None:
     torch.default_generator.set_state(states[2])
     if device.type == "cuda":
         torch.cuda.set_rng_state(states[3], device)
+    elif device.type == "mps":
+        torch.mps.set_rng_state(states[3])
 
 
 @contextmanager

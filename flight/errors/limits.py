@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,11 +16,19 @@ WORKER_BYTES = 200 * 2**20  # the least that a process with torch needs
 
 def memory() -> int:
     """The bytes that this process could have at best."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return _installed()
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min([_installed(), *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
 
 
 def _installed() -> int:
+    if not hasattr(os, "sysconf"):  # Windows
+        import psutil
+
+        return int(psutil.virtual_memory().total)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -62,7 +62,7 @@ def check_norm(path: str | os.PathLike[str], norm: str | None) -> None:
             with safe_open(place, "pt") as file:
                 described = {key: json.loads(file.metadata()[key]) for key in ("origin", "architecture")}
         else:
-            described = json.loads(place.with_suffix(".json").read_text())
+            described = json.loads(place.with_suffix(".json").read_bytes())
         if "origin" in described:
             theirs = dict(described["architecture"]).get("norm")
     if theirs != norm:

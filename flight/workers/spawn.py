@@ -48,17 +48,18 @@ def spawned(brief: Brief, hardware: Hardware, size: int) -> Iterator[Links]:
     spaces = namespaces.Namespaces(roots(brief))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
     children: list[subprocess.Popen[bytes]] = []
-    with tempfile.TemporaryDirectory(prefix="flight-workers-") as folder:
+    with tempfile.TemporaryDirectory(prefix="flight-workers-", ignore_cleanup_errors=True) as folder:
         path = str(Path(folder) / "store")
         store = distributed.FileStore(path, -1)
         store.set("hashes", pickle.dumps((spaces.hashes, spaces.sources())))  # type: ignore[arg-type]
         try:
             for rank in range(1, size):
-                command = [sys.executable, "-m", __name__, path, str(rank), str(size), str(payload.tell())]
+                numbers = (rank, size, payload.tell(), os.getpid())
+                command = [sys.executable, "-m", __name__, path, *map(str, numbers)]
                 children.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
             for child in children:
                 assert child.stdin is not None
-                with suppress(BrokenPipeError):
+                with suppress(OSError):  # it has ended, which `_await` reports
                     child.stdin.write(payload.getbuffer())
                     child.stdin.flush()
             payload.close()
@@ -98,8 +99,14 @@ def _end(children: list["subprocess.Popen[bytes]"]) -> None:
                 child.stdin.close()
 
 
-def _leave_with_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end of the pipe closes, however the parent ended
+def _leave_with_parent(parent: int) -> None:
+    if sys.platform == "win32":  # where a pending read of stdin hangs the import of SciPy's libraries
+        import psutil
+
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        os.read(0, 1)  # returns when the parent's end of the pipe closes, however the parent ended
     os._exit(1)
 
 
@@ -118,9 +125,9 @@ def _catch_up(store: distributed.Store, rank: int, folder: Path) -> None:
         sys.exit(2)
 
 
-def _main(path: str, rank: int, size: int, length: int) -> None:
+def _main(path: str, rank: int, size: int, length: int, parent: int) -> None:
     payload = sys.stdin.buffer.read(length)
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
     store = distributed.FileStore(path, -1)
     _catch_up(store, rank, Path(path).parent)
     brief, hardware, settings = torch.load(io.BytesIO(payload), weights_only=False)

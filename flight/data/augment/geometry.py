@@ -39,7 +39,9 @@ def resized_crop(images: Tensor, boxes: Tensor, flipped: Tensor) -> Tensor:
     if max(height, width) > MATRIX_SIDE:
         xs, ys = (2 * xs + 1) / width - 1, (2 * ys + 1) / height - 1
         grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        # MPS lacks "border" in older torch. No point lies outside the image, so the two differ only by rounding.
+        padding = "zeros" if images.is_mps else "border"
+        return F.grid_sample(images, grid, padding_mode=padding, align_corners=False)
     across = _tent(xs[:, None, :] - _steps(width, images)[:, None])
     down = _tent(ys[:, :, None] - _steps(height, images))
     wide = torch.bmm(images.reshape(count, channels * height, width), across)

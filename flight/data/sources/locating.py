@@ -108,7 +108,7 @@ class Search:
 
 def as_written(paths: Iterable[str], base: Path) -> list[str]:
     """The paths from `base`, with their accents in the form that the disk has."""
-    start = str(base).rstrip("/") + "/"
+    start = base.as_posix().rstrip("/") + "/"
 
     def on_disk(file: str) -> str:
         forms = (file, composed(file), unicodedata.normalize("NFD", file))
