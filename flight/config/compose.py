@@ -23,6 +23,7 @@ _PUBLISHED_VIEWS = {"FedSC": "fedsc", "Orchestra": "orchestra", "SimCLRRotation"
 
 
 def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = None) -> dict[str, Any]:
+    _refuse_hydras_own(overrides)
     catalogue = catalogue or Catalogue()
     catalogue.make_importable()
     asked = {key: value for key, value in overrides.items() if key in GROUPS + PRESETS}
@@ -85,6 +86,16 @@ def load_settings(overrides: Mapping[str, Any], catalogue: Catalogue | None = No
 
 def standardizes(backbone: Mapping[str, Any]) -> bool:
     return "_target_" not in backbone and bool(backbone.get("standardize"))
+
+
+def _refuse_hydras_own(overrides: Mapping[str, Any]) -> None:
+    for key in overrides:
+        if re.match(r"hydra([./]|$)", key):
+            raise SetupError(
+                f"{key} does not apply: Hydra only merges flight's config files, so its launchers, sweepers and "
+                "folders are not used. To spread a sweep over Slurm jobs, give each task of a job array one cell: "
+                "flight train -m --cell $SLURM_ARRAY_TASK_ID ... To place the results, set output."
+            )
 
 
 def _keep_method(choices: Mapping[str, Any], overrides: Mapping[str, Any], catalogue: Catalogue) -> None:

@@ -71,11 +71,17 @@ class Experiment:
         Args:
             overwrite: Whether to replace the run in `folder` instead of continuing it, as `--overwrite` does.
         """
+        from flight.workers.launch import together
+
+        check_flag("overwrite", overwrite)
+        with together(find_ranks()):
+            return self._fit(overwrite)
+
+    def _fit(self, overwrite: bool) -> "Result":
         from flight.experiment.evaluation.evaluate import evaluate_run
         from flight.runfolder.folder import read_summary
         from flight.tracking.progress import scores_text
 
-        check_flag("overwrite", overwrite)
         federation = self.federation
         for line in self.clients.report:
             tell(line)

@@ -1,23 +1,20 @@
 """Joining the ranks that torchrun or srun started."""
 
-import itertools
-import os
-import socket
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
 
-from torch import distributed
-
-from flight.errors import SetupError
-from flight.workers.links import LOOPBACK, Links
+from flight.errors import FlightError
+from flight.workers.links import SERVER, Links
+from flight.workers.meeting import Meeting
 from flight.workers.ranks import Ranks
-from flight.workers.serve import reporting
+from flight.workers.serve import report, reporting
+from flight.workers.venue import find_venue
 
-PATIENCE = timedelta(minutes=30)  # other ranks may still be decoding their images
-_runs = itertools.count()
+PATIENCE = timedelta(minutes=30)  # the other ranks of a script may still be reading their data
+LAST_CALL = timedelta(seconds=30)  # for which a rank that has failed stays, in order to tell the others
+_early: list[Meeting] = []
 
 
 @contextmanager
@@ -28,53 +25,36 @@ def joined(ranks: Ranks) -> Iterator[Links | None]:
     """
     if ranks.size == 1:
         yield None
+    elif _early:
+        yield _wait(_early.pop(), PATIENCE)
+    else:
+        with reporting(links := _wait(Meeting(find_venue(ranks)), PATIENCE)):
+            yield links
+
+
+@contextmanager
+def together(ranks: Ranks) -> Iterator[None]:
+    """Stretch the one `joined` inside the block over all of it, which may read data before and evaluate after.
+
+    So the other ranks hear of a failure at any point, and none of them ends or moves on while rank 0 is at work.
+    """
+    if ranks.size == 1:
+        yield
         return
-    address = _address(ranks)
-    prefix = f"flight/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-    store = distributed.PrefixStore(prefix, _store(ranks, address))
-    links = Links(store, ranks.rank, ranks.size, ranks.one_machine or address.host == LOOPBACK, PATIENCE)
-    with reporting(links):
-        yield links
-
-
-@dataclass(frozen=True)
-class _Address:
-    host: str
-    port: int
-
-
-def _address(ranks: Ranks) -> _Address:
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if ranks.launcher == "srun":
-        from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-        nodes = os.environ.get("SLURM_STEP_NODELIST", "")
-        host = LOOPBACK if ranks.one_machine else host or SLURMEnvironment.resolve_root_node_address(nodes)
-        port = port or str(15000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
-    if not host or not port:
-        raise SetupError(
-            f"This is rank {ranks.rank} of {ranks.size}: set MASTER_ADDR and MASTER_PORT to rank 0's."
-        )
-    return _Address(host, int(port))
-
-
-@cache
-def _store(ranks: Ranks, address: _Address) -> distributed.Store:
-    if ranks.rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return distributed.TCPStore(address.host, address.port, timeout=PATIENCE)
-    # Left to itself, the store would listen on every interface.
-    private = ranks.one_machine or address.host == LOOPBACK
+    _early.append(meeting := Meeting(find_venue(ranks)))
     try:
-        listener = socket.create_server((address.host if private else "", address.port), backlog=1024)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on port {address.port} ({error.strerror}): set MASTER_PORT."
-        ) from error
-    return distributed.TCPStore(
-        address.host,
-        address.port,
-        is_master=True,
-        timeout=PATIENCE,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+        yield
+    except BaseException as error:
+        with suppress(FlightError):
+            links = _wait(meeting, LAST_CALL) if isinstance(error, Exception) else meeting.wait(0)
+            report(links, error)
+        raise
+    finally:
+        _early.clear()
+        meeting.close()
+
+
+def _wait(meeting: Meeting, patience: timedelta) -> Links:
+    """Between two runs rank 0 may work alone for any time. If it dies, the store or the launcher ends the wait."""
+    endless = meeting.venue.has_met and meeting.venue.ranks.rank != SERVER
+    return meeting.wait(math.inf if endless else patience.total_seconds())

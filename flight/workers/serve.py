@@ -49,14 +49,19 @@ def reporting(links: Links) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        for peer in links.peers:
-            links.send(peer, _report(error))
+        report(links, error)
         raise
     finally:
         links.close()
 
 
-def _report(error: BaseException) -> dict[str, Any]:
+def report(links: Links, error: BaseException) -> None:
+    """Tell the peers at the other end of `links` that `error` has ended this rank's run."""
+    for peer in links.peers:
+        links.send(peer, _message(error))
+
+
+def _message(error: BaseException) -> dict[str, Any]:
     if isinstance(error, Interrupted):
         return {"signal": error.signal}
     cause = error.__cause__ if isinstance(error, RunError) else None

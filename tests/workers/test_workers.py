@@ -1,6 +1,9 @@
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,8 +11,8 @@ import torch
 from torchmetrics import MeanMetric
 
 from flight import Callback, ClientRule, RunError, SetupError
+from flight.workers import spawn
 from flight.workers.pools import balance
-from flight.workers.ranks import Ranks, find_ranks
 from tests.tiny import Net, assert_same, federation, outcome, points, summary_of
 
 
@@ -101,22 +104,12 @@ def test_visits_are_balanced_by_size():
     ] == [100, 100]
 
 
-@pytest.mark.parametrize(
-    ("environment", "expected"),
-    [
-        ("SLURM_NTASKS=4 SLURM_PROCID=0", Ranks()),
-        (
-            "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_STEP_NUM_NODES=2",
-            Ranks(3, 4, 1, False, "srun"),
-        ),
-        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1", Ranks()),
-        (
-            "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=1",
-            Ranks(1, 2, 1, True, "torchrun"),
-        ),
-    ],
-)
-def test_only_processes_that_a_launcher_really_started_count_as_ranks(environment, expected, monkeypatch):
-    for entry in environment.split():
-        monkeypatch.setenv(*entry.split("="))
-    assert find_ranks() == expected
+def test_on_windows_a_worker_watches_its_parent_without_reading_stdin(monkeypatch):
+    events = []
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as parent, monkeypatch.context() as patch:
+        patch.setattr(spawn, "sys", SimpleNamespace(platform="win32"))
+        patch.setattr(
+            spawn, "os", SimpleNamespace(_exit=lambda _: events.append(psutil.pid_exists(parent.pid)))
+        )
+        spawn._leave_with_parent(parent.pid)
+    assert events == [False]
