@@ -6,7 +6,7 @@ ARGS ?= experiment=quickstart
 # Exact versions. Those in default.txt need Python 3.11 or later.
 CONSTRAINTS ?= constraints/$$($(BIN)/python -c 'import sys; print("default" if sys.version_info >= (3, 11) else "oldest")').txt
 
-.PHONY: help install run test test-floors test-slow same-bits lint format docs bench check-install
+.PHONY: help install run test test-floors test-slow same-bits lint format docs reference bench check-install
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -46,6 +46,9 @@ format: install ## reformat the code
 
 docs: $(VENV)/.with-docs ## build the manual and the reference into site/
 	$(BIN)/mkdocs build --strict
+
+reference: install ## rewrite docs/reference/ from conf/ and the docstrings
+	$(BIN)/python -m tools.reference
 
 bench: install ## measure flight beside its peers, or some with ONLY="rounds server"
 	benchmarks/install_peers.sh $(BIN)/python

@@ -35,7 +35,8 @@ backbone:
   weights: null  # a .safetensors, .pt or .pth file with a state_dict to start from
   freeze: null  # true keeps its weights and statistics, so that only the head learns
 
-# Local training: how a client trains in one visit. Self-supervised and text models bring other defaults, as a recipe.
+# Local training: these say how a client trains in one visit. Self-supervised and text models bring a recipe of other
+# defaults.
 local:
   epochs: 1  # the passes over a client's data in one visit
   steps: null  # a number of optimiser steps in one visit, instead of epochs

@@ -7,17 +7,15 @@ from pathlib import Path
 
 from flight.config.catalogue import GROUPS, LISTS, Catalogue
 from flight.runfolder.settings import flatten
+from tools.public import MADE_BY_FLIGHT, MODULES
 
 RELEASED = Path(__file__).with_name("public.json")
-PACKAGES = """aggregators analysis data data.pictures errors evaluation evaluation.finetune evaluation.linear faults
-compression conditions functional models privacy rules samplers text tracking""".split()
-MADE_BY_FLIGHT = "Plan Run Round Visit Weights Result Partition Runs Table Interrupted Experiment".split()
 
 
 def interface():
     """Each public name with its arguments, each group with its choices, and each choice with its keys."""
     found = {}
-    for module in map(import_module, ["flight", *(f"flight.{package}" for package in PACKAGES)]):
+    for module in map(import_module, MODULES):
         for name in module.__all__:
             value = getattr(module, name)
             unchecked = name in MADE_BY_FLIGHT or name.endswith("Error")

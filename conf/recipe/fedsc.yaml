@@ -1,5 +1,5 @@
 # @package _global_
-# Where FedSC's published local training differs from that in self_supervised.yaml.
+# Where FedSC's published local training differs from the recipe `self_supervised`.
 local:
   batch_size: 512
   lr: 0.03

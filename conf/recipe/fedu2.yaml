@@ -1,5 +1,5 @@
 # @package _global_
-# Where FedU2's published local training differs from that in self_supervised.yaml.
+# Where FedU2's published local training differs from the recipe `self_supervised`.
 local:
   lr: 0.048
   weight_decay: 0.0001

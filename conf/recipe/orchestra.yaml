@@ -1,5 +1,5 @@
 # @package _global_
-# Where Orchestra's published local training differs from that in self_supervised.yaml.
+# Where Orchestra's published local training differs from the recipe `self_supervised`.
 local:
   epochs: 10
   batch_size: 16

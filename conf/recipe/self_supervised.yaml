@@ -1,5 +1,5 @@
 # @package _global_
-# The local training of FedU and FedEMA. Each self-supervised model includes this file.
+# The local training of FedU and FedEMA. Every self-supervised model starts from it.
 local:
   epochs: 5
   batch_size: 128

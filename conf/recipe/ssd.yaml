@@ -1,5 +1,5 @@
 # @package _global_
-# Where SSD's published local training differs from that in self_supervised.yaml.
+# Where SSD's published local training differs from the recipe `self_supervised`.
 local:
   lr: 0.1
   weight_decay: 0.0001

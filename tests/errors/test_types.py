@@ -29,8 +29,8 @@ from flight.models import Backbone
 from flight.rules import FedEMA
 from flight.runfolder.settings import flatten
 from flight.tracking import WandbTracker
-from tests.test_public import MADE_BY_FLIGHT, PACKAGES
 from tests.tiny import federation
+from tools.public import MADE_BY_FLIGHT, PACKAGES
 
 MADE_IN_EACH_VISIT = ["Update"]
 
