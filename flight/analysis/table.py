@@ -171,7 +171,10 @@ class Table:
         def write(cell: Cell | None, index: int) -> str:
             if cell is None:
                 return "not run"
-            numbers = [f"{value:z.{digits}f}" for value in (cell.mean, cell.std) if not math.isnan(value)]
+            known = [float(value) for value in (cell.mean, cell.std) if not math.isnan(value)]
+            numbers = [
+                f"{round(value, digits) + 0.0:.{digits}f}" for value in known
+            ]  # the sum turns -0 into 0
             score = plus_minus.join(numbers).replace("-", minus) or dash
             if bold and self._is_best(cell, index, digits):
                 score = strong.format(score)

@@ -47,7 +47,7 @@ def test_a_run_leaves_its_folder_says_where_and_is_not_repeated(tmp_path, capsys
 
 
 def test_a_terminal_gets_a_bar_with_rounds_clients_scores_and_time_left(monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     flight("train", "model=supervised rounds=2")
     shown = capsys.readouterr().err

@@ -43,12 +43,18 @@ def test_resized_crops_and_flips_equal_torchvision(shape):
     close(geometry.resized_crop(images, boxes, flipped), expected, 5e-5)
 
 
+def least_p_value(ours, theirs):
+    """Of the hypotheses that a column has the same distribution in both."""
+    columns = zip(torch.as_tensor(ours).T, torch.as_tensor(theirs).T, strict=True)
+    return min(ks_2samp(a.numpy(), b.numpy(), method="asymp").pvalue for a, b in columns)
+
+
 @pytest.mark.parametrize("shape", [(32, 32), (8, 64)])
 def test_boxes_are_distributed_as_torchvisions(shape):
     image = torch.zeros(1, *shape)
     theirs = [transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
     ours = geometry.draw_boxes(image.expand(20000, 1, *shape), 0.08, 4 / 3)
-    assert ks_2samp(ours, theirs, axis=0, method="asymp").pvalue.min() > 0.001
+    assert least_p_value(ours, theirs) > 0.001
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -102,7 +108,7 @@ def test_whole_views_are_distributed_as_torchvisions():
 
     theirs = torch.stack([recipe(image) for _ in range(600)])
     ours = Augment()(image.expand(4000, -1, -1, -1))
-    assert ks_2samp(traits(ours), traits(theirs), axis=0, method="asymp").pvalue.min() > 0.001
+    assert least_p_value(traits(ours), traits(theirs)) > 0.001
 
 
 @pytest.mark.parametrize(
