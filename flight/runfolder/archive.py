@@ -52,7 +52,9 @@ class Archive:
         self.saved = self.checkpoints.newest()
         if self.saved is not None:
             present = origin.identity_in_outline() if self.saved.in_outline else origin.identity
-            check_identity(self.saved.identity, present, folder)
+            versions = {name: number for name, number in files.versions().items() if name != "flight"}
+            before = {name: self.saved.environment.get(name) for name in versions}
+            check_identity(self.saved.identity, present, folder, differences(before, versions))
         elif files.count_rows(folder) > 1:
             raise SetupError(
                 f"{folder} holds results but no checkpoint, so its run cannot be continued. "

@@ -141,8 +141,13 @@ def identity(config: Mapping[str, Any], prints: Mapping[str, str]) -> dict[str, 
     return {**essential(config, without=_NOT_COMPARED + moved), **prints}
 
 
-def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path) -> None:
-    """Evaluation data may be added or left out, but not exchanged."""
+def check_identity(
+    old: Mapping[str, Any], new: Mapping[str, Any], folder: Path, other_versions: Sequence[str] = ()
+) -> None:
+    """Evaluation data may be added or left out, but not exchanged.
+
+    `other_versions` says which of Python and the libraries have changed, as they too can cause a difference.
+    """
     optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED) or key.endswith(_SERVED)}
     old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
     if lines := differences(old, _without_new_defaults(old, new, {})):
@@ -154,6 +159,11 @@ def check_identity(old: Mapping[str, Any], new: Mapping[str, Any], folder: Path)
         ):
             listed += (
                 "\nIf the files are as they were, an earlier release read them as data.literal=true does."
+            )
+        if other_versions:
+            listed += (
+                f"\nIf you changed none of these, the cause is another version ({'; '.join(other_versions)}), "
+                "under which the same optimiser, scheduler, layer or lambda may look different."
             )
         raise SetupError(
             f"{folder} holds a run with other settings or data:{listed}\n"
