@@ -87,10 +87,10 @@ cache_mb: 512  # the megabytes of the clients' state that are held in memory; th
 progress: true  # show a progress bar or, without a terminal, a line for each round
 output: null  # the run folder, or with -m the folder above the runs; null is under runs/
 wandb:
-  mode: auto  # online, offline or disabled; auto is online if you are logged in, else offline
-  project: flight  # the W&B project
+  mode: auto  # online, offline or disabled; auto obeys W&B's own mode, and is else online if you are logged in
+  project: null  # the W&B project; null is W&B's own setting, such as WANDB_PROJECT, or else flight
   entity: null  # the W&B user or team; null is your default one
-  group: null  # the W&B group; null groups the seeds of an experiment
-  name: null  # the run's name in W&B; null is the run folder's name
-  tags: []  # the run's tags in W&B
+  group: null  # the W&B group; null is WANDB_RUN_GROUP, or else groups the seeds of an experiment
+  name: null  # the run's name in W&B; null is WANDB_NAME, or else the run folder's name
+  tags: null  # the run's tags in W&B, such as [paper,ablation]; null is WANDB_TAGS
   artifact: false  # log the final weights as a W&B artifact

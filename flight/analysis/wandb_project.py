@@ -6,7 +6,7 @@ from typing import Any
 
 from flight.analysis.runs import Runs
 from flight.errors import SetupError
-from flight.runfolder.record import Record, Row, is_whole, make_record
+from flight.runfolder.record import UNSWEPT, Record, Row, is_whole, make_record
 
 EVALUATED = (
     "knn/",
@@ -23,10 +23,17 @@ NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def read_wandb(project: str, filters: Mapping[str, Any] | None = None, *, api: Any = None) -> Runs:
-    """Read the runs of `project` ("entity/name") with every round of their history.
+    """Read the runs of a W&B project, with every round of their history.
 
-    `filters` is a query for `wandb.Api.runs`, and `api` is a `wandb.Api` other than the default one.
     Of two finished copies of a run, the older is used.
+
+    Args:
+        project: The project, as "entity/name".
+        filters: A query for `wandb.Api.runs`, such as `{"tags": "paper"}`. By default every run is read.
+        api: A `wandb.Api` to use instead of the default one.
+
+    Returns:
+        The runs, grouped into experiments as `read_runs` groups those in folders.
     """
     if api is None:
         import wandb
@@ -52,7 +59,8 @@ def _read(location: str, run: Any) -> Record:
         evaluations = json.loads(summary.get("evaluations") or "{}")
     except (TypeError, ValueError) as error:
         raise SetupError(f"{location}: the evaluations in its summary are not JSON.") from error
-    config = {key: value for key, value in run.config.items() if not key.startswith("_")}
+    own = {key: value for key, value in run.config.items() if not key.startswith("_")}
+    config = own.get(UNSWEPT, own)
     # `history()` samples, `keys=` drops the rows that lack one of them, and the cache can predate a restart.
     rows = _rows(run.scan_history(page_size=1000, use_cache=False))
     return make_record(location, config, summary, rows, evaluations)

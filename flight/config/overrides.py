@@ -1,9 +1,12 @@
 """Words of the command line, in Hydra's grammar, as (key, value) pairs and as sweeps."""
 
+import ast
 import itertools
 import math
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -63,10 +66,15 @@ def _parse(words: Sequence[str], verbatim: re.Pattern[str] | None = None) -> dic
 def _literal(text: str) -> str | None:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
-    return None if text == "null" else text
+    swept = "WANDB_SWEEP_ID" in os.environ  # elsewhere, None is as good a name as any
+    return None if text == "null" or (swept and text == "None") else text
 
 
 def _values(key: str, text: str) -> list[Any]:
+    # A W&B agent writes values as Python prints them, and Hydra reads neither None nor a quoted key.
+    with suppress(ValueError, SyntaxError, TypeError):
+        if text.startswith(("None", "[", "{")) and repr(value := ast.literal_eval(text)) == text:
+            return [value]
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
         if isinstance(sweep := override.value(), RangeSweep):

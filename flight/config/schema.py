@@ -69,11 +69,11 @@ class _Save(_Section):
 
 class _Wandb(_Section):
     mode: Literal["auto", "online", "offline", "disabled"]
-    project: str
+    project: str | None
     entity: str | None
     group: str | None
     name: str | None
-    tags: list[str]
+    tags: list[str] | None
     artifact: bool
 
 

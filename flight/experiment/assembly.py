@@ -114,8 +114,9 @@ def _callbacks(settings: Settings, clients: Clients) -> list[Callback]:
     has_backbone = offers(clients.model, HasBackbone)
     if settings["save"]["every"] is not None and (has_backbone or settings["save"]["predictor"]):
         callbacks.append(SaveEncoder(**settings["save"]))
-    tracking = {**settings["wandb"], "group": settings["wandb"]["group"] or group_name(settings)}
-    return [*callbacks, WandbTracker(**tracking)]
+    tracker = WandbTracker(**settings["wandb"])
+    tracker._default_group = group_name(settings)
+    return [*callbacks, tracker]
 
 
 class _DataRecord(Callback):

@@ -81,6 +81,7 @@ class Experiment:
         from flight.experiment.evaluation.evaluate import evaluate_run
         from flight.runfolder.folder import read_summary
         from flight.tracking.progress import scores_text
+        from flight.tracking.wandb_parts import sync_command
 
         federation = self.federation
         for line in self.clients.report:
@@ -98,9 +99,7 @@ class Experiment:
         for protocol in self.settings["evaluate"]:
             print(evaluate_run(self.folder, [f"protocol={protocol}"]), flush=True)
         if summary.get("wandb", {}).get("mode") == "offline":
-            print(
-                f"W&B ran offline. To upload the run: wandb sync {self.folder / layout.WANDB}/offline-run-*"
-            )
+            print(f"W&B ran offline. To upload the run: {sync_command(self.folder / layout.WANDB)}")
         print(f"The results are in {self.folder}", flush=True)
         return result
 

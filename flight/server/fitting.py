@@ -33,6 +33,7 @@ from flight.server.publishing import Publisher
 from flight.server.result import Result
 from flight.server.rounds import RoundLoop
 from flight.tracking.loggers import Loggers
+from flight.tracking.wandb import WandbTracker
 from flight.workers.launch import joined
 from flight.workers.links import SERVER, Links
 from flight.workers.pools import ManyProcesses, OneProcess
@@ -159,7 +160,9 @@ class Fitting:
             if archive.is_finished(run):
                 run.status = "finished"
                 archive.tidy(run)
-                self.loggers.catch_up(run)
+                for tracker in (*given.callbacks, self.loggers):
+                    if isinstance(tracker, WandbTracker | Loggers):
+                        tracker.catch_up(run)
                 return Result(run, FinalModels(run), was_finished=True)
             stack.callback(self.provenance.note_drift)
         self._partial.follow(run)

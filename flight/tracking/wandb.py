@@ -1,101 +1,110 @@
 """Mirrors a run's rows to Weights & Biases. Nothing that goes wrong there stops the training."""
 
 import json
-import os
 import secrets
-import time
+import shutil
+import signal
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flight.core import Callback, Run
-from flight.errors import SetupError, check_choice
+from flight.errors import Interrupted, SetupError, check_choice
 from flight.files import write_json
 from flight.runfolder import layout
+from flight.runfolder.folder import read_summary
 from flight.runfolder.history import BEGAN_UNDER
+from flight.runfolder.reading import read_evaluations, read_run
 from flight.runfolder.record import CLIENT_NAMES, DIRECTIONS, TRAINED_ON
 from flight.runfolder.settings import digest
 from flight.tracking import offline
 from flight.tracking.confusion import confusion_summary
+from flight.tracking.wandb_account import MODES, choose_mode, own_settings
+from flight.tracking.wandb_parts import Link, Part, sync_command
 
-MODES = ("auto", "online", "offline", "disabled")
 MOST_CLIENTS = 100  # with more, per-client keys stay in metrics.jsonl, as they would swamp a W&B project
-PATIENCE_SECONDS = 60
 
 
 class WandbTracker(Callback):
-    """One W&B run for each run folder, with `round` as the x axis and each round sent once, across restarts.
+    """Logs a run to Weights & Biases, with `round` as the x axis.
+
+    A run folder has one W&B run, which gets each round once however often training is restarted. An argument that
+    you give wins over W&B's own settings. One that you leave out is taken from them, if they have it.
 
     Args:
-        mode: "auto" is online if you are logged in and offline if not, unless WANDB_MODE says otherwise.
-        group: By default a hash of the settings without the seed, so that an experiment's seeds share it.
-        artifact: Log the final weights as an artifact.
+        project: The W&B project. By default it is W&B's own setting, such as WANDB_PROJECT, or else "flight".
+        mode: "online" uploads as the run goes, "offline" writes files for `wandb sync`, and "disabled" logs nothing.
+            "auto" obeys `wandb offline`, `wandb disabled` and WANDB_MODE, and is otherwise online if you are logged
+            in and the server answers.
+        entity: The team or user that owns the project. By default W&B chooses it.
+        group: The label under which W&B averages runs. By default it is WANDB_RUN_GROUP, or else a hash of the
+            settings without the seed, so that an experiment's seeds share it.
+        name: The run's name in W&B. By default it is WANDB_NAME, or else the name of the run folder.
+        tags: Labels to filter runs by, of 1 to 64 characters each. By default they are WANDB_TAGS.
+        artifact: Whether to log the final weights as a W&B artifact. This needs a run folder.
     """
 
     row_may_wait = True
+    _default_group: str | None = None  # the command line has a more telling one than the hash
 
     def __init__(
         self,
-        project: str = "flight",
+        project: str | None = None,
         *,
         mode: str = "auto",
         entity: str | None = None,
         group: str | None = None,
         name: str | None = None,
-        tags: Sequence[str] = (),
+        tags: Sequence[str] | None = None,
         artifact: bool = False,
     ) -> None:
         check_choice("wandb.mode", mode, MODES)
-        if not project or len(project) > 128 or set(project) & set("/\\#?%:"):
+        if project is not None and (not 0 < len(project) <= 128 or set(project) & set("/\\#?%:")):
             raise SetupError(f"wandb.project={project!r}: use 1 to 128 characters, and none of / \\ # ? % :")
-        self.project, self.mode, self.entity = project, mode, entity
-        self.group, self.name, self.tags, self.artifact = group, name, list(tags), artifact
-        self._session: Any = None
+        self.project, self.mode, self.entity, self.group, self.name = project, mode, entity, group, name
+        self.tags, self.artifact = None if tags is None else list(tags), artifact
+        if not all(0 < len(tag) <= 64 for tag in self.tags or ()):
+            raise SetupError(f"wandb.tags={self.tags!r}: give each tag 1 to 64 characters.")
+        self._part: Part | None = None
 
     def setup(self, run: Run) -> None:
-        self._mode = _resolve(self.mode)
+        self._mode = choose_mode(self.mode)
 
     def on_fit_start(self, run: Run) -> None:
         if self._mode == "disabled":
             return
-        self._link = _read_link(run.folder) or {
-            "id": secrets.token_hex(8),
-            "project": self.project,
-            "entity": self.entity,
-            "uploaded": -1,
-        }
-        self._link["mode"] = self._mode
-        _write_link(run.folder, self._link)  # first, so that a kill cannot leave a W&B run that is not linked
         with self._guarded():
-            self._session = _open(
-                run.folder,
-                self._link,
-                config=run.config,
-                group=self.group or digest(run.config, without=("seed",)),
-                name=self.name or (run.folder and run.folder.name),
-                tags=self.tags,
+            self._link = link = self._link_for(run)
+            link.write(run.folder)  # first, so that a kill cannot leave a W&B run that is not linked
+            was_online = run.folder is not None and offline.has_been_online(
+                run.folder / layout.WANDB, link.id
             )
-            # Under a sweep's agent W&B chooses these itself.
-            self._link.update(
-                {key: getattr(self._session, key) or None for key in ("id", "project", "entity")}
+            self._part = part = Part(run.folder, link, run.config, self._mode)
+            link.id, link.project, link.entity = (
+                part.session.id,
+                part.session.project,
+                part.session.entity or None,
             )
-            _write_link(run.folder, self._link)
-            run.summary["wandb"] = {key: self._link[key] for key in ("id", "project", "entity", "mode")}
-            self._session.define_metric("round")
-            self._session.define_metric("*", step_metric="round")
-            self._session.summary.update({"status": "running", "source": run.summary.get("source")})
-            self._sent = self._already_sent(run)
+            link.mode = "online" if part.online else "offline"
+            if part.online:
+                link.uploaded = _last_on_server(part.session.summary, link.uploaded, was_online)
+            link.write(run.folder)
+            run.summary["wandb"] = {key: getattr(link, key) for key in ("id", "project", "entity", "mode")}
+            part.session.summary.update({"status": "running", "source": run.summary.get("source")})
+            self._sent = {*range(link.uploaded + 1), *offline.rounds(part.place, link.id)}
             stored = run.rows
             if run.lacks_last_scores:  # that row is about to come again, with its scores
                 stored = run.rows[:-1]
                 self._sent.discard(len(stored))
-            for row in stored:  # those that a killed process had saved but not yet sent
+            for row in stored:  # those that W&B lacks, as after a kill
                 self.on_row(row, run)
 
     def on_row(self, row: Mapping[str, Any], run: Run) -> None:
-        if self._session is None or row["round"] in self._sent:
+        if self._part is None or row["round"] in self._sent:
             return
         import wandb
 
@@ -103,35 +112,70 @@ class WandbTracker(Callback):
             values = _shown(row, run)
             for path in layout.pictures(run.folder, row["round"]) if run.folder else ():
                 values[path.parent.relative_to(run.folder or "").as_posix()] = wandb.Image(str(path))
-            self._session.log(values)
-            if self._link["mode"] == "online":
-                self._link["uploaded"] = row["round"]
-                _write_link(run.folder, self._link)
+            self._part.session.log(values)
+            self._sent.add(row["round"])
 
     def on_fit_end(self, run: Run) -> None:
-        if self._session is None:
+        if (part := self._part) is None:
             return
         with self._guarded():
-            best = run.summary.get("best")
-            ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
-            copied = (DIRECTIONS, TRAINED_ON, BEGAN_UNDER, CLIENT_NAMES)
-            ending |= run.idleness() | {key: run.summary[key] for key in copied if key in run.summary}
-            ending |= confusion_summary(run.folder) if run.folder and run.status == "finished" else {}
-            self._session.summary.update({**ending, **({"best": best} if best else {})})
+            link, ending, exit_code = self._link, _ending(run), 0 if run.status == "finished" else 1
+            part.session.summary.update(ending | _results(run))
             if self.artifact and run.status == "finished" and run.folder is not None:
-                weights = run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL)
-                self._session.log_artifact(str(weights), name=f"model-{self._link['id']}", type="model")
-            if run.status == "interrupted":
-                self._session.mark_preempting()
-            session, self._session = self._session, None
-            session.finish(exit_code=0 if run.status == "finished" else 1)
+                _log_weights(part, run.folder / (layout.CLIENT_MODELS if run.plan.personal else layout.MODEL))
+            if _is_preempted():
+                part.session.mark_preempting()
+            self._part = None
+            if not part.finish(exit_code):
+                return
+            last = max(self._sent, default=-1)
+            if part.online:
+                link.uploaded = last
+                if offline.awaits_sync(part.place, link.id):
+                    _close_offline_parts(run, link, ending | {"round": last}, exit_code)
+            link.ended = last if run.status == "finished" else None
+            link.write(run.folder)
 
-    def _already_sent(self, run: Run) -> set[int]:
-        # Online, the server knows best: a killed process may not have uploaded all that it had handed over.
-        online = self._link["mode"] == "online"
-        last = self._session.summary.get("round", -1) if online else self._link["uploaded"]
-        stored = offline.history(run.folder / layout.WANDB) if run.folder else ()
-        return {*range(int(last) + 1), *(row["round"] for row in stored if "round" in row)}
+    def catch_up(self, run: Run) -> None:
+        """Send a run that was finished already, if W&B lacks some of it or a sweep's new trial repeats it.
+
+        `fit` calls this instead of the hooks when nothing is left to train.
+
+        Args:
+            run: The run, as restored from its folder.
+        """
+        if self._mode == "disabled" or run.folder is None:
+            return
+        with self._guarded():
+            link, summary = Link.read(run.folder), read_summary(run.folder)
+            # Without a link, a run that had one has lost its `wandb` folder, and would be sent a second time.
+            is_whole = link.ended == len(run.rows) - 1 if link else "wandb" in summary
+            if is_whole and _trial() in (None, link and link.id):
+                return
+            run = replace(run, summary=run.summary | summary)
+            self.on_fit_start(run)
+            self.on_fit_end(run)
+            if run.summary.get("wandb") != summary.get("wandb"):
+                write_json(run.folder / layout.SUMMARY, summary | {"wandb": run.summary["wandb"]})
+
+    def _link_for(self, run: Run) -> Link:
+        """flight's settings come first, then W&B's own, then what the run had before, then the defaults."""
+        from wandb.sdk.lib.config_util import dict_from_config_file
+
+        own, link, trial = own_settings(), Link.read(run.folder), _trial()
+        if trial is not None and (link is None or link.id != trial):
+            swept = dict_from_config_file(own.sweep_param_path) if own.sweep_param_path else None
+            link = Link(trial, own.project or self.project or "flight", own.entity, swept=swept or {})
+        elif link is None:
+            link = Link(
+                secrets.token_hex(8), self.project or own.project or "flight", self.entity or own.entity
+            )
+        group = self._default_group or digest(run.config, without=("seed",))
+        link.group = self.group or own.run_group or link.group or group
+        link.name = self.name or own.run_name or link.name or (run.folder.name if run.folder else None)
+        link.tags = list(own.run_tags or link.tags or ()) if self.tags is None else self.tags
+        link.mode, link.asked, link.ended = self._mode, self.mode, None
+        return link
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -139,13 +183,34 @@ class WandbTracker(Callback):
             yield
         except Exception as error:
             warnings.warn(
-                f"W&B failed ({type(error).__name__}: {error}). Training goes on, and metrics.jsonl is complete.",
+                f"W&B failed ({type(error).__name__}: {error}). Training goes on, and metrics.jsonl is complete. "
+                "Repeat the command afterwards to send what W&B lacks.",
                 stacklevel=3,
             )
-            session, self._session = self._session, None
-            if session is not None:
+            part, self._part = self._part, None
+            if part is not None:
                 with self._guarded():
-                    session.finish(exit_code=1)
+                    part.finish(exit_code=1)
+
+
+def _trial() -> str | None:
+    """The id of the W&B run that a sweep's agent has started this process for."""
+    own = own_settings()
+    return own.run_id if own.sweep_id else None
+
+
+def _last_on_server(summary: Any, confirmed: int, was_online: bool) -> int:
+    """The last round that the server has. It knows best, as a killed process may not have uploaded all."""
+    last = int(summary.get("round", -1))
+    # W&B may upload a row's summary some seconds before the row itself, and only then updates `_step`.
+    in_doubt = was_online and last > confirmed and summary.get("_step") != last
+    return last - 1 if in_doubt else last
+
+
+def _is_preempted() -> bool:
+    """Whether the scheduler's warning is ending the run. SIGINT and SIGTERM are how W&B stops a trial for good."""
+    error = sys.exc_info()[1]
+    return isinstance(error, Interrupted) and error.signal == getattr(signal, "SIGUSR1", None)
 
 
 def _shown(row: Mapping[str, Any], run: Run) -> dict[str, Any]:
@@ -162,85 +227,67 @@ def _shown(row: Mapping[str, Any], run: Run) -> dict[str, Any]:
     return {key: value for key, value in row.items() if not key.startswith(hidden)}
 
 
-def add_to_run(folder: Path, values: Mapping[str, Any]) -> None:
-    """Put values in the summary of a run folder's W&B run, if it has one."""
-    if (link := _read_link(folder)) is None:
-        return
-    try:
-        link["mode"] = "offline" if link["mode"] == "offline" else _resolve("auto")
-        if link["mode"] != "disabled":
-            session = _open(folder, link)
-            session.summary.update(dict(values))
-            session.finish()
-    except Exception as error:
-        warnings.warn(f"W&B failed ({error}). The results are in {folder} all the same.", stacklevel=2)
+def _ending(run: Run) -> dict[str, Any]:
+    copied = ("best", DIRECTIONS, TRAINED_ON, BEGAN_UNDER, CLIENT_NAMES)
+    ending = {"status": run.status, "stop_reason": run.stop_reason, "rounds": run.plan.rounds}
+    return ending | run.idleness() | {key: run.summary[key] for key in copied if key in run.summary}
 
 
-def _resolve(mode: str) -> str:
-    if mode == "auto" and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
-        return os.environ["WANDB_MODE"].replace("dryrun", "offline")
-    if mode in ("offline", "disabled"):
-        return mode
-    if _logged_in():
-        return "online"
-    if mode == "online":
-        raise SetupError(
-            "wandb.mode=online, but you are not logged in. Run `wandb login`, or use wandb.mode=offline."
-        )
-    return "offline"
+def _results(run: Run) -> dict[str, Any]:
+    if run.folder is None or run.status != "finished":
+        return {}
+    return confusion_summary(run.folder) | evaluation_summary(read_evaluations(run.folder))
 
 
-def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    from wandb.sdk.lib.wbauth import read_netrc_auth
+def evaluation_summary(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of evaluations.json for W&B's summary: each score, and the whole for `read_wandb`."""
+    scores = {
+        key: value
+        for entry in entries.values()
+        for key, value in entry["metrics"].items()
+        if not key.startswith("client/")
+    }
+    return scores | {"evaluations": json.dumps(entries)} if entries else {}
 
-    return bool(read_netrc_auth(host=os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")))
 
-
-def _open(folder: Path | None, link: dict[str, Any], **options: Any) -> Any:
-    """Start or resume the run. If the server cannot be reached, go on offline, to be synced later."""
-    online = link["mode"] == "online"
-    if not online:
-        os.environ["WANDB_ERROR_REPORTING"] = "false"  # W&B reads it only from there, and would call home
-        _wait_for_new_name(folder, link["id"])
+def _log_weights(part: Part, weights: Path) -> None:
     import wandb
 
-    settings = wandb.Settings(
-        silent=not online,
-        console="off",
-        init_timeout=PATIENCE_SECONDS,
-        finish_timeout=PATIENCE_SECONDS,
-        **({} if online else {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False}),
+    name = f"model-{part.session.id}"
+    if part.online:
+        part.session.log_artifact(str(weights), name=name, type="model")
+        return
+    # W&B would keep its copy outside the run folder until the upload. This one lies in the part's own folder,
+    # under a path that is relative if the run folder's is, so that `wandb sync` finds it on another machine too.
+    copies = part.place / Path(part.session.dir).parent.name / "artifact"
+    artifact = wandb.Artifact(name, type="model")
+    copies.mkdir()
+    for path in sorted(weights.glob("*.safetensors")) if weights.is_dir() else [weights]:
+        artifact.add_file(str(shutil.copyfile(path, copies / path.name)), policy="immutable")
+    part.session.log_artifact(artifact)
+
+
+def _close_offline_parts(run: Run, link: Link, ending: Mapping[str, Any], exit_code: int) -> None:
+    """Earlier parts that are synced later would leave the run with their status. A last one puts that right."""
+    part = Part(run.folder, link, run.config, "offline")
+    part.session.summary.update(dict(ending))
+    part.finish(exit_code)
+    warnings.warn(
+        f"Some rounds were logged offline. To add them in W&B: {sync_command(part.place)}", stacklevel=2
     )
-    place = {key: link[key] for key in ("id", "project", "entity", "mode")}
+
+
+def add_to_run(folder: Path, values: Mapping[str, Any]) -> None:
+    """Put values in the summary of a run folder's W&B run, if it has one."""
     try:
-        resume: Any = "allow" if online else None
-        session = wandb.init(
-            **place, **options, dir=folder, resume=resume, reinit="create_new", settings=settings
-        )
+        if (link := Link.read(folder)) is None:
+            return
+        mode = choose_mode("offline" if link.asked == "offline" else "auto")
+        if link.ended is None:  # the summary's round must go on telling which rows have arrived
+            values = {key: value for key, value in values.items() if key != "round"}
+        if mode != "disabled":
+            part = Part(folder, link, read_run(folder).config, "offline" if link.mode == "offline" else mode)
+            part.session.summary.update(dict(values))
+            part.finish()
     except Exception as error:
-        if not online:
-            raise
-        warnings.warn(
-            f"W&B cannot be reached ({error}). Logging offline; `wandb sync` uploads it.", stacklevel=2
-        )
-        link["mode"] = "offline"
-        return _open(folder, link, **options)
-    return session
-
-
-def _wait_for_new_name(folder: Path | None, id: str) -> None:
-    """An offline part is named after the second in which it starts, and must not take an earlier part's name."""
-    while folder and (folder / layout.WANDB / time.strftime(f"offline-run-%Y%m%d_%H%M%S-{id}")).exists():
-        time.sleep(0.1)
-
-
-def _read_link(folder: Path | None) -> dict[str, Any] | None:
-    path = folder and folder / layout.WANDB_LINK
-    return json.loads(path.read_bytes()) if path and path.exists() else None
-
-
-def _write_link(folder: Path | None, link: Mapping[str, Any]) -> None:
-    if folder is not None:
-        write_json(folder / layout.WANDB_LINK, dict(link))
+        warnings.warn(f"W&B failed ({error}). The results are in {folder} all the same.", stacklevel=2)

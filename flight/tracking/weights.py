@@ -12,9 +12,13 @@ from flight.runfolder.weights import save_model
 
 
 class SaveEncoder(Callback):
-    """Every `every` rounds and after the last, saves the evaluated backbone and projector in `encoders/`.
+    """Saves the evaluated backbone and projector in the run folder's `encoders/`, as the run goes.
 
-    With `predictor`, that is saved too. Where clients have models of their own, each gets a file.
+    Where clients have models of their own, each gets a file. Without a run folder, nothing is saved.
+
+    Args:
+        every: The number of rounds between saves. The last round is always saved.
+        predictor: Whether to save the module's `predictor` too, as BYOL and SimSiam have one.
     """
 
     def __init__(self, every: int = 10, predictor: bool = False) -> None:

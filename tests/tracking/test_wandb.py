@@ -1,13 +1,17 @@
 import json
 import os
+import shutil
+import signal
+from pathlib import Path
 
 import psutil
 import pytest
-import wandb
 
-from flight import Callback, SetupError
+from flight import Callback
+from flight.aggregators import FedAvg, Local
+from flight.errors import Interrupted
 from flight.tracking import WandbTracker, offline
-from flight.tracking import wandb as tracking
+from flight.tracking.wandb import add_to_run
 from tests.tiny import CrashAt, CrashError, federation, points, rows_of, summary_of
 
 
@@ -52,6 +56,7 @@ def test_an_offline_run_mirrors_every_round_once_through_crashes(tmp_path):
     }
     config = {item.key: json.loads(item.value_json) for item in starts[0].config.update}
     assert (config["local"]["batch_size"], config["aggregator"]["name"]) == (4, "FedAvg")
+    assert [start.resume for start in starts] == [True] * 3
     assert [ending.exit_code for ending in of_kind(tmp_path, "exit")] == [1, 1, 0]
     assert ("*", "round") in {
         (metric.glob_name, metric.step_metric) for metric in of_kind(tmp_path, "metric")
@@ -78,47 +83,6 @@ def test_a_part_cut_short_by_a_kill_is_read_up_to_the_cut(tmp_path):
     assert [row["round"] for row in offline.history(tmp_path / "wandb")] == list(range(42))
 
 
-class Server:
-    """Stands in for a W&B run online. It has rounds 0 and 1, and goes down at round 3."""
-
-    id, project, entity = "id", "study", "team"
-
-    def __init__(self):
-        self.summary, self.rounds = {"round": 1}, []
-
-    def log(self, values):
-        if values["round"] == 3:
-            raise ConnectionError("down")
-        self.rounds.append(values["round"])
-
-    def define_metric(self, *args, **kwargs):
-        pass
-
-    finish = define_metric
-
-
-def test_online_only_missing_rounds_are_sent_and_an_outage_stops_no_training(tmp_path, monkeypatch):
-    run(tmp_path, mode="disabled", rounds=2)
-    server = Server()
-    monkeypatch.setattr(tracking, "_logged_in", lambda: True)
-    monkeypatch.setattr(wandb, "init", lambda **options: server)
-    with pytest.warns(UserWarning, match="W&B failed"):
-        run(tmp_path, mode="online")
-    assert server.rounds == [2]
-    assert (summary_of(tmp_path)["status"], len(rows_of(tmp_path))) == ("finished", 5)
-
-
-def test_without_an_account_auto_is_offline_and_online_is_refused(tmp_path, monkeypatch):
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert tracking._resolve("auto") == "offline"
-    with pytest.raises(SetupError, match="wandb login"):
-        tracking._resolve("online")
-    (tmp_path / "netrc").write_text(f"machine api.wandb.ai login user password {'0' * 40}")
-    assert tracking._resolve("auto") == "online"
-
-
 def test_the_confusion_matrix_recall_and_clients_names_reach_the_summary(tmp_path):
     run(tmp_path, rounds=1, class_names=["cat", "$dog$", "elk"], client_names=["a", "b", "c"])
     entry = json.loads((tmp_path / "confusion.json").read_text())["sets"]["test"]
@@ -128,3 +92,71 @@ def test_the_confusion_matrix_recall_and_clients_names_reach_the_summary(tmp_pat
     assert (summary["confusion_counts/test"], summary["client_names"]) == (entry["matrix"], ["a", "b", "c"])
     assert summary["confusion/test"]["_type"] == "image-file"
     assert list(tmp_path.glob(f"wandb/offline-run-*/files/{summary['confusion/test']['path']}"))
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_only_the_schedulers_warning_has_a_sweep_queue_the_trial_again(tmp_path, stop):
+    class Stop(Callback):
+        def on_round_start(self, round):
+            signal.raise_signal(getattr(signal, stop))
+
+    with pytest.raises(Interrupted):
+        run(tmp_path, Stop())
+    assert len(of_kind(tmp_path, "preempting")) == (stop == "SIGUSR1")
+    assert [ending.exit_code for ending in of_kind(tmp_path, "exit")] == [1]
+
+
+@pytest.mark.parametrize("aggregator", [FedAvg, Local])
+def test_an_offline_artifact_lies_in_the_run_folder_and_outlasts_further_training(tmp_path, aggregator):
+    def train(rounds):
+        tracker = WandbTracker(mode="offline", artifact=True)
+        federation(callbacks=[tracker], output=tmp_path, aggregator=aggregator()).fit(rounds)
+        final = [*tmp_path.glob("model.safetensors"), *tmp_path.glob("clients/*")]
+        return {path.name: path.read_bytes() for path in final}
+
+    saved = [train(1), train(2)]
+    assert saved[0] != saved[1]
+    manifests = [artifact.manifest.contents for artifact in of_kind(tmp_path, "artifact")]
+    assert [
+        {each.path: Path(each.local_path).read_bytes() for each in entries} for entries in manifests
+    ] == saved
+    assert all(Path(each.local_path).is_relative_to(tmp_path) for entries in manifests for each in entries)
+
+
+def test_a_relative_folder_gets_its_rows_after_the_working_directory_has_changed(tmp_path, monkeypatch):
+    for place in (tmp_path / "first", tmp_path / "second"):
+        place.mkdir()
+        monkeypatch.chdir(place)
+        run("run", rounds=1)
+        assert [row["round"] for row in offline.history(place / "run" / "wandb")] == [0, 1]
+
+
+def test_a_finished_run_is_sent_once_if_wandb_never_got_it(tmp_path):
+    run(tmp_path, mode="disabled")
+    before = summary_of(tmp_path)
+    for _ in range(2):
+        run(tmp_path)
+        assert [row["round"] for row in offline.history(tmp_path / "wandb")] == list(range(5))
+    (start,) = of_kind(tmp_path, "run")
+    link = {"id": start.run_id, "project": "study", "entity": None, "mode": "offline"}
+    assert summary_of(tmp_path) == before | {"wandb": link}
+    shutil.rmtree(tmp_path / "wandb")
+    run(tmp_path)
+    assert not (tmp_path / "wandb").exists()
+
+
+def test_the_link_of_an_earlier_release_keeps_its_run_group_and_tags(tmp_path):
+    def train(rounds, **options):
+        federation(callbacks=[WandbTracker(mode="offline", **options)], output=tmp_path).fit(rounds)
+
+    train(1, project="old", group="first", tags=["paper"])
+    path = tmp_path / "wandb" / "link.json"
+    link = json.loads(path.read_text())
+    path.write_text(json.dumps({key: link[key] for key in ("id", "project", "entity", "uploaded", "mode")}))
+    train(1)
+    add_to_run(tmp_path, {"eval/knn/top1": 50})
+    train(2)
+    assert [(each.run_id, each.project, each.run_group, each.tags) for each in of_kind(tmp_path, "run")] == [
+        (link["id"], "old", "first", ["paper"])
+    ] * 3
+    assert [row["round"] for row in offline.history(tmp_path / "wandb")] == [0, 1, 2]

@@ -1,6 +1,5 @@
 """From a run folder to its scores, kept in evaluations.json and in the run's W&B summary."""
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -149,14 +148,8 @@ def _lock(folder: Path) -> Iterator[None]:
 
 
 def _mirror(run: Record, entries: dict[str, Any]) -> None:
-    from flight.tracking.wandb import add_to_run
+    from flight.tracking.wandb import add_to_run, evaluation_summary
 
-    scores = {
-        key: value
-        for entry in entries.values()
-        for key, value in entry["metrics"].items()
-        if not key.startswith("client/")
-    }
     # Everything is sent each time, so that the newest part of an offline run is enough to read it back.
     ending = {
         "status": run.status,
@@ -164,4 +157,4 @@ def _mirror(run: Record, entries: dict[str, Any]) -> None:
         "round": run.round,
         "stop_reason": run.detail or None,
     }
-    add_to_run(Path(run.location), scores | ending | {"evaluations": json.dumps(entries)})
+    add_to_run(Path(run.location), ending | evaluation_summary(entries))
