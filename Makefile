@@ -16,7 +16,7 @@ install: $(VENV)/.with-dev ## create .venv, with flight, its extras and its deve
 # Each target installs only the extra that it needs. The extra "none" is flight alone.
 $(VENV)/.with-%: pyproject.toml $(wildcard constraints/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c $(CONSTRAINTS) -e '.$(filter-out [none],[$*])'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c $(CONSTRAINTS) -e '.$(filter-out [none],[$*])'
 	touch $@
 
 run: $(VENV)/.with-none ## train the quick start, or ARGS="KEY=VALUE ..."
