@@ -50,7 +50,7 @@ class Venue:
             serves = self.ranks.rank == SERVER and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
             if not serves and not self._answers():
                 return None
-            # Before torch 2.8 the store on libuv takes no given socket, and torch for Windows lacks it.
+            # The store on libuv may refuse a given socket in older torch, and torch for Windows lacks it.
             store = distributed.TCPStore(
                 self.host,
                 self.port,
