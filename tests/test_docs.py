@@ -26,11 +26,15 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def test_the_python_manual_runs():
-    namespace = {}
-    for block in blocks(ROOT / "docs" / "extending.md", "python"):
+    namespace, rows = {}, []
+    *sound, faulty = blocks(ROOT / "docs" / "extending.md", "python")
+    for block in sound:
         exec(block, namespace)
-        assert namespace["result"].metrics["train/loss"].iloc[-1] > 0
-    assert namespace["result"].metrics["update/longest"].iloc[-1] > 0
+        rows.append(namespace.pop("result").metrics.iloc[-1])
+    assert all(row["train/loss"] > 0 for row in rows)
+    assert rows[-1]["update/longest"] > 0
+    with pytest.warns(UserWarning, match=r"Fading\.visits changes during the run"):
+        exec(faulty, namespace)
 
 
 def test_the_page_for_lightning_users_runs():
