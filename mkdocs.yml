@@ -38,7 +38,6 @@ plugins:
             allow_inspection: false  # the source is read, not run
             docstring_section_style: list
             heading_level: 2
-            inherited_members: true
             members: false  # each page names those that it shows
             merge_init_into_class: true
             separate_signature: true

@@ -107,7 +107,8 @@ def test_the_site_explains_every_argument_and_loads_nothing_from_elsewhere(tmp_p
             own = {f"{name}.{key}": each for key, each in own_members(value).items()}
             for key, each in {name: value, **own}.items():
                 arguments = () if key in MADE_BY_FLIGHT else explained(each.__doc__)
-                listed = re.findall(r"<b><code>\**(\w+)</code></b>", shown[f"{module}.{key}"])
+                listed = re.findall(r"<b><code>\**(\w+)</code></b>", shown.pop(f"{module}.{key}"))
                 assert set(arguments) <= set(listed), key
+        assert list(shown) == []  # nothing private, and no base class's hooks over again
     fetched = re.compile(r'<(?:script|link|img)\b[^>]*(?:src|href)="(?:https?:)?//')
     assert [path.name for path in tmp_path.rglob("*.html") if fetched.search(text(path))] == []

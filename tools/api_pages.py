@@ -28,7 +28,8 @@ from flight.aggregators import FedDyn
 help(FedDyn)
 ```
 
-`make docs` builds this manual as a site in `site/`, where these pages also show every signature and docstring."""
+`make docs` builds this manual as a site in `site/`, where these pages also show every signature and docstring.
+Open `site/index.html`, or run `mkdocs serve` if you want to search it too."""
 
 
 def api_pages(root: Path) -> dict[str, str]:

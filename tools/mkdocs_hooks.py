@@ -9,7 +9,7 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
-_NAME = re.compile(r'\]\([^ )]+ "(flight\.[\w.]+)"\)')
+_NAME = re.compile(r'\]\([^\s)]+\s"(flight\.[\w.]+)"\)')
 _DOCSTRINGS = re.compile(r"<!-- In the site, the rest of this page is:\n(.*?)-->.*", re.S)
 _LINK = re.compile(r"(?<=\]\()[^\s():#]+(?=[)#])")
 _ROW = re.compile(r"^\|.*", re.M)

@@ -80,7 +80,7 @@ def _description(group: str, name: str, file: ConfigFile) -> str:
     if not sentences[0]:
         raise ValueError(f"conf/{group}/{name}.yaml has no description. Begin it with a comment.")
     if (module := target.rpartition(".")[0]) in MODULES:
-        sentences.append(f"Its class is [`{target}`]({module.removeprefix('flight.')}.md).")
+        sentences.append(f'Its class is [`{target}`]({module.removeprefix("flight.")}.md "{target}").')
     if recipes := [*file.recipes, *([file.choices["recipe"].value] if "recipe" in file.choices else [])]:
         links = " and ".join(f"[`{recipe}`](#recipe-{recipe})" for recipe in recipes)
         sentences.append(f"It brings the recipe{'s' * (len(recipes) > 1)} {links}.")
