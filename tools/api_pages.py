@@ -72,6 +72,8 @@ def _directive(module: str, name: str, value: Any) -> str:
     options = []
     if listed := list(own_members(value)):
         options.append(f"members: [{', '.join(listed)}]")
+    if inherited := [key for key in listed if key not in vars(value)]:
+        options.append(f"inherited_members: [{', '.join(inherited)}]")
     if name in MADE_BY_FLIGHT:
         options.append("merge_init_into_class: false")
     return f"::: {module}.{name}" + (f"\n    options: {{{', '.join(options)}}}" if options else "")
