@@ -17,6 +17,7 @@ augment:
 model:  # each model takes the keys that it has
   momentum: 0.9
   temperature: 0.2
+  target_temperature: 0.2  # FedX's, which should equal its temperature
   queue: 1024
   clusters: 32  # Orchestra's; five clients bring 80 points
 aggregator:

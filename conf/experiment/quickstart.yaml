@@ -8,6 +8,7 @@ rounds: 20
 model:
   momentum: 0.9
   temperature: 0.2
+  target_temperature: 0.2  # FedX's, which should equal its temperature
   queue: 256
 augment:
   crop_min: 0.85

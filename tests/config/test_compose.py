@@ -66,6 +66,22 @@ def test_a_method_is_the_same_experiment_as_its_overrides():
     assert load("experiment=quickstart method=centralised")["partition"]["name"] == "iid"
 
 
+@pytest.mark.parametrize("method", Catalogue().files["method"])
+def test_a_method_never_inherits_an_experiments_update_rule(method):
+    assert load("experiment=quickstart")["update"]["name"] == "fedema"
+    assert load(f"experiment=quickstart method={method}")["update"] == load(f"method={method}")["update"]
+
+
+def test_ldawa_takes_an_update_rule_from_the_command_line():
+    assert load("experiment=quickstart method=ldawa update=fedu")["update"]["name"] == "fedu"
+
+
+@pytest.mark.parametrize("experiment", ["quickstart", "cifar10_small", "fedema_cifar10"])
+def test_an_experiment_keeps_fedxs_two_temperatures_equal(experiment):
+    model = load(f"experiment={experiment} method=fedx")["model"]
+    assert model["temperature"] == model["target_temperature"]
+
+
 def test_only_what_affects_results_names_a_run():
     base = run_folder(load("local.lr=1"))
     assert (
