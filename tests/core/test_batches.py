@@ -56,6 +56,9 @@ class Forwarding(Dataset):
     def __getattr__(self, name):
         return getattr(object.__getattribute__(self, "inner"), name)
 
+    def __getstate__(self):  # Python 3.10 has no default, so its pickle would find that of `inner`
+        return vars(self)
+
 
 class Tensors(TensorDataset):
     def __getitem__(self, index):
