@@ -14,6 +14,7 @@ from flight import SetupError
 from flight.core.describe import describe
 from flight.core.hardware import numerics
 from flight.runfolder.checkpoint import Checkpoints
+from flight.runfolder.identity import check_identity
 from tests.tiny import Net, federation, rows_of
 
 if sys.version_info >= (3, 11):
@@ -112,6 +113,21 @@ def test_a_refusal_names_the_versions_only_if_they_have_changed(from_elsewhere):
     with pytest.raises(SetupError, match=r"model\.lr") as refusal:
         federation(Net(lr=0.5), output=from_elsewhere).fit(2)
     assert "another version" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("name", "decoupled"), [("Adam", False), ("AdamW", True)])
+def test_an_optimiser_and_a_scheduler_are_the_same_setting_under_either_torch(name, decoupled, tmp_path):
+    def described(option, entry):
+        scheduler = {"name": "StepLR", "gamma": 0.9, "last_epoch": 0, **entry}
+        return {"model.optimizer": [[{"name": name, "lr": 0.1, **option}], [scheduler]]}
+
+    oldest = described({}, {"verbose": False})
+    for order in (1, -1):
+        later = described({"decoupled_weight_decay": decoupled}, {"_is_initial": False})
+        check_identity(*[oldest, later][::order], tmp_path)
+        edited = described({"decoupled_weight_decay": not decoupled}, {"_is_initial": False})
+        with pytest.raises(SetupError, match="decoupled_weight_decay"):
+            check_identity(*[oldest, edited][::order], tmp_path)
 
 
 # Version 0.2.0 gave these hashes under Python 3.11, and stored runs hold them.

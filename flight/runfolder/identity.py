@@ -30,6 +30,7 @@ _NOT_COMPARED = ("rounds", "local.schedule_rounds", "data.root", "data.labelled_
 _SCORED = "scored on "
 _SERVED = ", as a subclass or wrapper serves them"  # runs of version 0.1.0 lack these keys
 _BASE_ATTRIBUTES = frozenset(vars(LightningModule()))
+_SCHEDULER_DEFAULTS = {"verbose": False, "_is_initial": False}  # each is in some versions of torch only
 
 
 def describe_module(model: LightningModule) -> dict[str, Any]:
@@ -150,7 +151,7 @@ def check_identity(
     """
     optional = {key for key in old.keys() ^ new.keys() if key.startswith(_SCORED) or key.endswith(_SERVED)}
     old, new = ({key: value for key, value in side.items() if key not in optional} for side in (old, new))
-    if lines := differences(old, _without_new_defaults(old, new, {})):
+    if lines := differences(_without_new_defaults(new, old, {}), _without_new_defaults(old, new, {})):
         listed = "".join(f"\n  {line}" for line in lines)
         if (
             new.get("data.name") in ("folder", "manifest")
@@ -173,7 +174,7 @@ def check_identity(
 
 
 def _without_new_defaults(old: Any, new: Any, defaults: Mapping[str, Any]) -> Any:
-    """`new` without the keys that a later torch has added to its optimisers and left at their defaults."""
+    """`new` without the keys of optimisers and schedulers that only its torch has, if they are at their defaults."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [_without_new_defaults(a, b, defaults) for a, b in zip(old, new, strict=True)]
     if not (isinstance(old, dict) and isinstance(new, dict)):
@@ -182,6 +183,8 @@ def _without_new_defaults(old: Any, new: Any, defaults: Mapping[str, Any]) -> An
     for key, value in new.items():
         section, dot, option = key.rpartition(".")
         known = _torch_defaults(str(new.get(f"{section}{dot}name"))) or defaults
+        if f"{section}{dot}last_epoch" in new:
+            known = _SCHEDULER_DEFAULTS
         if key in old:
             kept[key] = _without_new_defaults(old[key], value, known)
         elif option not in known or known[option] != value:
@@ -193,4 +196,5 @@ def _torch_defaults(name: str) -> dict[str, Any]:
     kind = vars(torch.optim).get(name)
     if not (isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]):
         return {}
-    return describe(kind([torch.zeros(1, 1)]).defaults)
+    implied = {"decoupled_weight_decay": name == "AdamW"}  # torch 2.6 tells by the class alone
+    return implied | describe(kind([torch.zeros(1, 1)]).defaults)
