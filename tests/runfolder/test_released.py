@@ -1,6 +1,7 @@
 """stopped/ and names.json were written by the first release. They must never be regenerated."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,9 +49,14 @@ def as_released(folder, name, finished=True):
 
 
 def steady(files):
-    """Without what is blind to the loss: Adam turns mere rounding in a bias before BatchNorm into whole steps."""
+    """Without what magnifies rounding.
+
+    Adam turns mere rounding in a bias before BatchNorm into whole steps. ATC's tiny contrast head ends 1e-2 apart
+    under two versions of torch, while the backbone that it trains agrees to 2e-5.
+    """
+    unsteady = re.compile(r"(bias|running_mean)$|^contrast_head\.")
     return {
-        file: {name: t for name, t in tensors.items() if not name.endswith(("bias", "running_mean"))}
+        file: {name: t for name, t in tensors.items() if not unsteady.search(name)}
         for file, tensors in files.items()
     }
 
