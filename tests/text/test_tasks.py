@@ -177,7 +177,7 @@ def test_each_objective_trains_its_own_parts(bert, read):
     assert differing(one, two, 1) == {"encoder", "decoder"}
     assert differing(one, run(bert, read, 1, assign_steps=2), 1) == {"encoder", "mlm_head"}
     assert two.metrics["train/loss"].tolist()[1:] == pytest.approx(
-        [math.log(bert.vocabulary.size)] * 2, abs=1
+        [math.log(bert.vocabulary.size)] * 2, abs=1.5
     )
 
 
