@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import wandb_guard
+
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -10,6 +12,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     MPLBACKEND="Agg",
 )
+wandb_guard.install()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -76,6 +76,7 @@ class WandbTracker(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         if self._mode == "disabled":
+            self._note_choice(run)
             return
         with self._guarded():
             self._link = link = self._link_for(run)
@@ -132,7 +133,10 @@ class WandbTracker(Callback):
             if part.online:
                 link.uploaded = last
                 if offline.awaits_sync(part.place, link.id):
-                    _close_offline_parts(run, link, ending | {"round": last}, exit_code)
+                    latest = {key: value for row in run.rows for key, value in _shown(row, run).items()}
+                    _close_offline_parts(
+                        run.folder, link, run.config, latest | ending | _results(run), exit_code
+                    )
             link.ended = last if run.status == "finished" else None
             link.write(run.folder)
 
@@ -144,6 +148,7 @@ class WandbTracker(Callback):
         Args:
             run: The run, as restored from its folder.
         """
+        self._note_choice(run)
         if self._mode == "disabled" or run.folder is None:
             return
         with self._guarded():
@@ -157,6 +162,12 @@ class WandbTracker(Callback):
             self.on_fit_end(run)
             if run.summary.get("wandb") != summary.get("wandb"):
                 write_json(run.folder / layout.SUMMARY, summary | {"wandb": run.summary["wandb"]})
+
+    def _note_choice(self, run: Run) -> None:
+        """Evaluations follow the latest command's mode, even if that command has nothing to log itself."""
+        with self._guarded():
+            if (link := Link.read(run.folder)) is not None and link.asked != self.mode:
+                replace(link, asked=self.mode).write(run.folder)
 
     def _link_for(self, run: Run) -> Link:
         """flight's settings come first, then W&B's own, then what the run had before, then the defaults."""
@@ -267,27 +278,33 @@ def _log_weights(part: Part, weights: Path) -> None:
     part.session.log_artifact(artifact)
 
 
-def _close_offline_parts(run: Run, link: Link, ending: Mapping[str, Any], exit_code: int) -> None:
-    """Earlier parts that are synced later would leave the run with their status. A last one puts that right."""
-    part = Part(run.folder, link, run.config, "offline")
-    part.session.summary.update(dict(ending))
+def _close_offline_parts(
+    folder: Path | None, link: Link, config: Mapping[str, Any], summary: Mapping[str, Any], exit_code: int = 0
+) -> None:
+    """Earlier parts that are synced later would leave the run with their summary. A last one puts that right."""
+    part = Part(folder, link, config, "offline")
+    part.session.summary.update(dict(summary))
     part.finish(exit_code)
     warnings.warn(
-        f"Some rounds were logged offline. To add them in W&B: {sync_command(part.place)}", stacklevel=2
+        f"Some of this run was logged offline. To add it in W&B: {sync_command(part.place)}", stacklevel=2
     )
 
 
 def add_to_run(folder: Path, values: Mapping[str, Any]) -> None:
     """Put values in the summary of a run folder's W&B run, if it has one."""
     try:
-        if (link := Link.read(folder)) is None:
+        if (link := Link.read(folder)) is None or link.asked == "disabled":
             return
         mode = choose_mode("offline" if link.asked == "offline" else "auto")
-        if link.ended is None:  # the summary's round must go on telling which rows have arrived
+        if (
+            values.get("round") != link.ended
+        ):  # the summary's round must go on telling which rows have arrived
             values = {key: value for key, value in values.items() if key != "round"}
         if mode != "disabled":
-            part = Part(folder, link, read_run(folder).config, "offline" if link.mode == "offline" else mode)
+            config = read_run(folder).config
+            part = Part(folder, link, config, "offline" if link.mode == "offline" else mode)
             part.session.summary.update(dict(values))
-            part.finish()
+            if part.finish() and part.online and offline.awaits_sync(part.place, link.id):
+                _close_offline_parts(folder, link, config, values)
     except Exception as error:
         warnings.warn(f"W&B failed ({error}). The results are in {folder} all the same.", stacklevel=2)

@@ -28,7 +28,7 @@ class Link:
     project: str
     entity: str | None = None
     mode: str = "offline"  # of the last training
-    asked: str | None = None  # flight's setting, which may be "auto"
+    asked: str | None = None  # flight's setting in the latest command, which may be "auto"
     group: str | None = None
     name: str | None = None
     tags: list[str] | None = None
@@ -75,6 +75,7 @@ class Part:
         if not self._is_borrowed:
             self.session = self._open(config)
         elif self.online or self.session.offline:
+            self.online = not self.session.offline
             self.session.config.setdefaults(config)
         else:
             raise RuntimeError(f"the run {link.id} is already open online, and flight is to stay offline")
