@@ -1,6 +1,7 @@
 """Whether a launcher started this process as one of several."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,8 +67,11 @@ def _outside_the_step() -> bool:
     with suppress(OSError):
         if b"/slurm_script\0" in Path(f"/proc/{task}/cmdline").read_bytes():  # Slurm's copy of a batch script
             return True
-    if task == os.getpid():
-        return False
+    with suppress(OSError):
+        # A shell gives each typed command a process group. A wrapper does not, and every task runs that wrapper.
+        at_python_prompt = hasattr(sys, "ps1")
+        if task and os.getpgid(task) == os.getpgrp() and not at_python_prompt:
+            return False
     with suppress(OSError):  # the shell keeps its terminal when a command gives it up, as under nohup
         if os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/"):
             return True

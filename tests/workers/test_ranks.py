@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +13,8 @@ STEP = "SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1"
 
 @pytest.fixture
 def ranks_under(monkeypatch):
+    monkeypatch.delattr(sys, "ps1", raising=False)
+
     def find(environment, terminal=False):
         monkeypatch.setattr(os, "isatty", lambda _: terminal)
         for entry in environment.split():
@@ -47,11 +50,22 @@ def test_a_command_of_the_shell_runs_alone_unless_it_is_the_task_itself(ranks_un
     assert ranks_under(f"{shell} SLURM_TASK_PID={os.getpid()}", terminal=True).size == 4
 
 
+def test_pythons_own_prompt_as_the_task_runs_alone(ranks_under, monkeypatch):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    task = f"{STEP} SLURM_PTY_PORT=1 SLURM_PROCID=0 SLURM_TASK_PID={os.getpid()}"
+    assert ranks_under(task, terminal=True) == Ranks()
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="Slurm runs on Linux")
-@pytest.mark.parametrize(("interactive", "size"), [(True, 1), (False, 4)])
-def test_without_a_terminal_of_its_own_a_command_goes_by_the_tasks(interactive, size, ranks_under):
+@pytest.mark.parametrize(
+    ("terminal", "own_group", "size"),
+    [(True, True, 1), (False, True, 4), (True, False, 4)],
+    ids=["shell", "step", "wrapper under --pty"],
+)
+def test_a_command_below_the_task_runs_alone_only_if_that_is_a_shell(terminal, own_group, size, ranks_under):
     ends = os.openpty()
-    with subprocess.Popen(["sleep", "600"], stdin=ends[1] if interactive else subprocess.DEVNULL) as task:
+    stdin = ends[1] if terminal else subprocess.DEVNULL
+    with subprocess.Popen(["sleep", "600"], stdin=stdin, start_new_session=own_group) as task:
         try:
             found = ranks_under(f"{STEP} SLURM_PTY_PORT=1 SLURM_PROCID=0 SLURM_TASK_PID={task.pid}")
         finally:
