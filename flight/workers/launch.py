@@ -55,6 +55,6 @@ def together(ranks: Ranks) -> Iterator[None]:
 
 
 def _wait(meeting: Meeting, patience: timedelta) -> Links:
-    """Between two runs rank 0 may work alone for any time. If it dies, the store or the launcher ends the wait."""
-    endless = meeting.venue.has_met and meeting.venue.ranks.rank != SERVER
+    """Between two runs rank 0 may work alone for any time. If it ends, the store or the launcher ends the wait."""
+    endless = meeting.venue.met is not None and meeting.venue.ranks.rank != SERVER
     return meeting.wait(math.inf if endless else patience.total_seconds())

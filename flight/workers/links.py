@@ -4,6 +4,7 @@ The default group stays uninitialised, so a module's torchmetrics and `sync_dist
 """
 
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
@@ -56,8 +57,9 @@ class Links:
     def close(self) -> None:
         for peer in self.peers:
             self._send(peer, b"")
+        deadline = time.monotonic() + _FAREWELL_SECONDS  # for all, as each may still be reading data
         for thread in self._listeners.values():
-            thread.join(_FAREWELL_SECONDS)
+            thread.join(max(deadline - time.monotonic(), 0))
         if not any(thread.is_alive() for thread in self._listeners.values()):
             self._group = None  # closes the sockets
 

@@ -4,6 +4,7 @@ torchrun's store outlives a restart, so nothing in it is known to be fresh. Rank
 name for each attempt. The others sign in under that name with a random word each, and start once it reads those back.
 """
 
+import atexit
 import sys
 import threading
 import time
@@ -32,6 +33,7 @@ class Meeting:
     def __init__(self, venue: Venue) -> None:
         if venue.failure is not None:
             raise venue.failure
+        atexit.unregister(venue.sign_off)  # which would hang for as long as this meeting is using the store
         self.venue, self._rank, self._size = venue, venue.ranks.rank, venue.ranks.size
         self._word, self._began = uuid.uuid4().hex, time.monotonic()
         self._missing = [SERVER] if self._rank != SERVER else list(range(1, self._size))
@@ -63,7 +65,7 @@ class Meeting:
             self._thread.join(2)
         if self._links is None:
             raise self.venue.failure or RunError(f"Rank {self._rank} has stopped waiting for the others.")
-        self.venue.has_met, self.venue.failure = True, None
+        self.venue.failure = None
         return self._links
 
     def close(self) -> None:
@@ -81,7 +83,7 @@ class Meeting:
         who = (
             f"rank{'s' * (len(missing) > 1)} {names} of {self._size}, at {self.venue.host}:{self.venue.port}."
         )
-        if self.venue.has_met:
+        if self.venue.met:
             return who
         return (
             f"{who} A missing rank may still be starting, or have ended with an error of its own. If each process "
@@ -98,6 +100,9 @@ class Meeting:
                 self._missing = []
                 own = distributed.PrefixStore(f"{attempt}/links", store)
                 self._links = Links(own, self._rank, self._size, self.venue.is_private, ANSWER)
+                self.venue.met = attempt
+                if self._rank == SERVER:
+                    atexit.register(self.venue.sign_off)
         except FlightError as error:
             self.venue.failure = error
         except Exception as error:
@@ -128,6 +133,11 @@ class Meeting:
 
         def has_started() -> bool:
             nonlocal attempt
+            if self.venue.met and store.check([f"{self.venue.met}/ended"]):
+                raise RunError(
+                    f"Rank {self._rank} has begun another run, but rank 0 has ended. "
+                    "Have every rank call `fit` equally often."
+                )
             if not store.check(["attempt"]):
                 return False
             if attempt != (newest := store.get("attempt").decode()):

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -27,7 +28,7 @@ class Venue:
         host: The machine that serves the store.
         port: The store's port.
         name: The prefix of this launch's keys in the store.
-        has_met: Whether all the ranks have been here before.
+        met: The name of the last attempt at which all the ranks met here.
         failure: The error with which a meeting here has failed.
     """
 
@@ -35,7 +36,7 @@ class Venue:
     host: str
     port: int
     name: str
-    has_met: bool = False
+    met: str | None = None
     failure: FlightError | None = None  # after which the ranks are out of step for good
     _store: distributed.Store | None = None
 
@@ -62,6 +63,12 @@ class Venue:
             )
             self._store = distributed.PrefixStore(self.name, store)
         return self._store
+
+    def sign_off(self) -> None:
+        """Say that rank 0 has ended. torchrun's store outlives it, and after a status of 0 so do the other ranks."""
+        with suppress(RuntimeError):  # the store has gone first
+            if self._store is not None:
+                self._store.set(f"{self.met}/ended", "")
 
     def _answers(self) -> bool:
         try:

@@ -18,7 +18,7 @@ from torch import distributed
 
 from flight import Interrupted, RunError, SetupError
 from flight.cli import main
-from flight.workers import launch, meeting
+from flight.workers import launch, links, meeting
 from flight.workers.meeting import Meeting
 from flight.workers.ranks import Ranks
 from flight.workers.venue import Venue
@@ -33,6 +33,14 @@ def port():
         return server.getsockname()[1]
 
 
+@pytest.fixture(autouse=True)
+def at_exit(monkeypatch):
+    """What the ranks of a test would call as their processes end."""
+    calls = set()
+    monkeypatch.setattr(meeting, "atexit", SimpleNamespace(register=calls.add, unregister=calls.discard))
+    return calls
+
+
 def venues(size, port, name="flight"):
     return [Venue(Ranks(rank, size, rank, True, "srun"), "127.0.0.1", port, name) for rank in range(size)]
 
@@ -43,12 +51,12 @@ def step(rank, size, port):
 
 
 def assert_linked(meetings):
-    server, *others = links = [each.wait(LONG) for each in meetings]
+    server, *others = ends = [each.wait(LONG) for each in meetings]
     for other in others:
         other.send(0, {"from": other.rank})
         assert server.inbox.get(timeout=LONG) == (other.rank, {"from": other.rank})
-    with ThreadPoolExecutor(len(links)) as pool:
-        list(pool.map(lambda end: end.close(), links))
+    with ThreadPoolExecutor(len(ends)) as pool:
+        list(pool.map(lambda end: end.close(), ends))
 
 
 def until(condition):
@@ -120,6 +128,35 @@ def test_between_runs_rank_0_is_awaited_for_as_long_as_it_lives(port):
         server._store = None
         with pytest.raises(RunError, match=r"Rank 1 lost touch .* rank 0 of 2"):
             waiting.result(LONG)
+
+
+def test_under_torchrun_nobody_waits_for_a_rank_0_that_has_ended_well(port, monkeypatch, at_exit):
+    agent = venues(1, port)[0]
+    agent.open()
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    for _ in range(2):  # the restarted ranks are not misled by the end of the earlier rank 0
+        places = venues(2, port)
+        assert_linked([Meeting(place) for place in places])
+        first = Meeting(places[0])
+        assert not at_exit
+        assert_linked([first, Meeting(places[1])])
+        late = Meeting(places[1])
+        at_exit.pop()()
+        with pytest.raises(RunError, match="rank 0 has ended"):
+            late.wait(LONG)
+
+
+def test_rank_0_waits_once_and_not_for_each_rank_that_is_still_reading_data(port, monkeypatch):
+    server, *others = [each.wait(LONG) for each in [Meeting(place) for place in venues(4, port)]]
+    waits = []
+    with monkeypatch.context() as patch:
+        patch.setattr(links, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+        for listener in server._listeners.values():
+            patch.setattr(listener, "join", waits.append)
+        server.close()
+    for end in (*others, server):
+        end.close()
+    assert sum(waits) == links._FAREWELL_SECONDS
 
 
 def test_connections_that_fail_name_the_remedy(port, monkeypatch):
