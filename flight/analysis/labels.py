@@ -10,6 +10,7 @@ from typing import Any
 from flight.analysis.experiments import Experiment, identity
 from flight.errors import SetupError, nearest
 from flight.runfolder.record import METHOD, SOURCE, is_number
+from flight.runfolder.settings import WEIGHTS_HASH, WEIGHTS_PLACES
 
 OPTIONAL = ("personal", "conditions", "compression", "privacy")  # whose choice `none` is stored as null
 _PARTS = ("method", "data", "model", "backbone", "update", "aggregator", "sampler", "byzantine")
@@ -21,6 +22,8 @@ NEVER_IMPLIED = ("local.epochs", "local.steps", *DRIVERS)
 # Every choice in their group has these, so a choice's name says nothing about them.
 COMMON = ("data.limit", "data.test_limit", "partition.holdout", "partition.set_aside", "partition.unseen")
 MIRRORS = {"clients_per_round": "clients", "local.schedule_rounds": "rounds"}
+# What flight reads off a module that was built in Python, beside the module's own arguments.
+OBSERVED = ("model.optimizer.", "model.layers.", "model.layer_settings.")
 UNSET = "unset"
 
 Shown = dict[str, Any]
@@ -35,6 +38,7 @@ class Labels:
         self.experiments, self.names = experiments, names
         self.keys = sorted({key for each in experiments for key in each.settings}, key=_place)
         self.implied: list[str] = []
+        self.derived: list[str] = []
         self.shown: dict[Experiment, Shown] = {each: {} for each in experiments}
         forced = {self.resolve(key) for key in show}
         for key in self.keys:
@@ -111,7 +115,18 @@ class Labels:
                 if not self._varying(key, [*given, driver]):
                     self.implied.append(key)
                     return []
+        if needing and (sources := self._sources(key)) and not self._varying(key, sources):
+            self.derived.append(key)
+            return []
         return needing
+
+    def _sources(self, key: str) -> list[str]:
+        """For a value that flight records and the user does not set, the settings from which it usually follows."""
+        if key == WEIGHTS_HASH:
+            return [*WEIGHTS_PLACES, "backbone.name", "backbone.arch", "backbone.pretrained"]
+        if _observed(key) and all(each.runs[0].from_python for each in self.experiments):
+            return [other for other in self.keys if other.startswith("model.") and not _observed(other)]
+        return []
 
     def _varying(self, key: str, given: Sequence[str]) -> list[Experiment]:
         """The experiments that differ in `key` from another one with the same `given` settings."""
@@ -173,6 +188,10 @@ def order(shown: Shown) -> list[tuple[Any, ...]]:
         else (_place(key), 0, 0, "" if value is None else str(value))
         for key, value in shown.items()
     ]
+
+
+def _observed(key: str) -> bool:
+    return f"{key}.".startswith(OBSERVED)
 
 
 def _place(key: str) -> tuple[int, str, bool, str]:

@@ -76,6 +76,8 @@ class Runs:
             notes.append(
                 f"These settings change with the data, model or backbone: {', '.join(labels.implied)}."
             )
+        if labels.derived:
+            notes.append(f"These settings change with those in the labels: {', '.join(labels.derived)}.")
         return notes
 
     def where(self, settings: Mapping[str, Any]) -> "Runs":

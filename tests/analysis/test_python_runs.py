@@ -5,8 +5,9 @@ from flight import Federation, LocalTraining, SetupError
 from flight.analysis import read_runs
 from flight.data import load_images, partition
 from flight.evaluation import KNNMonitor
-from flight.models import Backbone, Supervised
-from tests.made_up_runs import cells
+from flight.models import Backbone, Optimizer, SimCLR, Supervised
+from tests.made_up_runs import cells, write_run
+from tests.tiny import Net, encoder_model, federation, pictures, points
 
 
 @pytest.fixture
@@ -63,3 +64,56 @@ def test_scores_of_unlike_knn_monitors_are_not_pooled(train, tmp_path):
     train("b", seed=1, k=1)
     with pytest.raises(SetupError, match="knn/k 5 against 1"):
         read_runs(tmp_path)
+
+
+class Scheduled(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=self.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+
+class Secretive(Net):
+    def __init__(self, lr):
+        super().__init__()
+        self._rate = lr
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self._rate)
+
+
+def simclr(lr):
+    return encoder_model(SimCLR, optimizer=Optimizer(lr=lr))
+
+
+@pytest.mark.parametrize(
+    ("build", "shown", "noted"),
+    [
+        (Net, "model.lr", ["model.optimizer.lr"]),
+        (Scheduled, "model.lr", ["model.optimizer"]),
+        (simclr, "model.make_optimizer.lr", ["model.optimizer.lr"]),
+        (Secretive, "model.optimizer.lr", []),
+    ],
+)
+def test_a_label_gives_a_learning_rate_once(build, shown, noted, tmp_path):
+    for lr in (0.03, 0.1):
+        make = pictures if build is simclr else points
+        federation(build(lr), sizes=(8,), make=make, output=tmp_path / str(lr)).fit(rounds=1)
+    runs = read_runs(tmp_path)
+    table = runs.table("train/loss")
+    assert list(cells(table)) == [f"{shown}=0.03", f"{shown}=0.1"]
+    assert table.notes == [f"These settings change with those in the labels: {key}." for key in noted]
+    for key in noted:
+        assert all(f"{key}=" in label for label in cells(runs.relabel(show=[key]).table("train/loss")))
+
+
+@pytest.mark.parametrize(
+    ("second", "labels"),
+    [
+        ("b", ["init=a", "init=b"]),
+        ("a", ["backbone.weights_hash=aaaaaaaaaaaa", "backbone.weights_hash=bbbbbbbbbbbb"]),
+    ],
+)
+def test_the_hash_of_initial_weights_is_shown_only_if_their_names_are_equal(second, labels, tmp_path):
+    for init, digit in (("a", "a"), (second, "b")):
+        write_run(tmp_path / digit, [1, 2], {"init": f"/runs/{init}", "backbone.weights_hash": 16 * digit})
+    assert list(cells(read_runs(tmp_path).table())) == labels
