@@ -21,9 +21,11 @@ class Movement:
         self._before, self._flat = round.weights, round.weights.flat.clone()
         self._delta_moved = self._own_moved = False
         self._rates: set[float | None] = set()
+        self._last_buffers: dict[str, Tensor] = {}
 
     def see(self, update: Update) -> None:
         """Take in an accepted update, before its state replaces the client's last."""
+        self._last_buffers = update.buffers
         if not self._delta_moved:
             self._delta_moved = bool(update.norm or update.delta.any())
             self._rates.add(update.metrics.get("train/lr"))
@@ -63,6 +65,14 @@ class Movement:
             return False  # nothing has ever been learnt that the server could pass on
         marks = self._round.marks_sent.items()
         return any(not mark.equal(run.plan.aggregator.weights_for(c, run).mark()) for c, mark in marks)
+
+    def ignored_buffer(self) -> str | None:
+        """A buffer that the last client changed, if the aggregator stepped and gave no buffers at all."""
+        now, before = self._run.weights, self._before
+        if now is before or now.buffers is not before.buffers:
+            return None
+        changed = (name for name, value in self._last_buffers.items() if not _equal(value, before[name]))
+        return next(changed, None)
 
     def cause(self) -> str:
         round = self._round

@@ -30,7 +30,7 @@ class RoundLoop:
     aggregator: Aggregator
     callbacks: Sequence[Callback]
     exclude_non_finite: bool
-    _warned_of_idling = False
+    _warned_of_idling = _warned_of_buffers = False
 
     def __post_init__(self) -> None:
         self.callbacks = sorted(self.callbacks, key=lambda callback: STAGES.index(callback.round_stage))
@@ -83,6 +83,8 @@ class RoundLoop:
         self._after_aggregate(round)
         if not movement.changed_weights():
             self._note_idle(round, movement.cause())
+        elif not (self._private or self._warned_of_buffers) and (name := movement.ignored_buffer()):
+            self._warn_of_buffers(name)
         round.log("time/round", time.perf_counter() - started)
 
     def _having(self, hook: str) -> list[Callback]:
@@ -111,6 +113,16 @@ class RoundLoop:
         if round.present and not self._warned_of_idling:  # a round that nobody came to is no mistake
             self._warned_of_idling, place = True, f" of {self.run.folder}" if self.run.folder else ""
             warnings.warn(f"Round {round.number}{place} changed no weight: {cause}", stacklevel=2)
+
+    def _warn_of_buffers(self, name: str) -> None:
+        self._warned_of_buffers = True
+        warnings.warn(
+            f"Clients change the buffer {name}, but {type(self.aggregator).__name__}.aggregate leaves all buffers "
+            "as they were, so the global model is scored with stale ones. Pass new ones, as in "
+            "`round.weights.step(delta, mean.buffers())` with a RunningMean of the updates. "
+            "If you mean to keep them, pass `round.weights.buffers`.",
+            stacklevel=2,
+        )
 
     def _sample(self, round: Round) -> dict[int, float]:
         name = type(self.sampler).__name__
