@@ -235,7 +235,7 @@ def _by_site(sites: list[Any] | None, pool: np.ndarray, clients: int | None, wit
     if clients not in (None, len(members)):
         raise SetupError(
             f"clients={clients}, but partition=natural makes one client of each of the {len(members)} "
-            f"sites. Leave clients out, or set clients={len(members)}."
+            f"sites. Set clients={len(members)}, which also overrides a preset's number, or leave clients unset."
         )
     for index in pool.tolist():
         members[sites[index]].append(index)
