@@ -2,6 +2,7 @@
 
 python benchmarks/scale.py memory    # needs 9 GB of temporary disk
 python benchmarks/scale.py workers   # needs two idle cores
+python benchmarks/scale.py sampler   # needs 4 GB of memory and 3 GB of temporary disk
 """
 
 import json
@@ -19,6 +20,7 @@ from flight import Callback, Federation, LocalTraining
 from flight.aggregators import FedDyn
 from flight.data import Augment, ImageSet
 from flight.models import BYOL, Backbone, Supervised
+from flight.samplers import ClusteredBySimilarity, ClusteredBySize
 
 
 class Census(Callback):
@@ -65,6 +67,32 @@ def memory():
     print(f"Ratio of the peaks: {peaks[1] / peaks[0]:.2f}")
 
 
+def sampler_peak(sampler, checkpoints, clients=12_000):
+    """Two rounds of 10 clients, out of as many as the similarity sampler takes, with a tiny MLP."""
+    images = ImageSet(torch.randint(256, (clients, 1, 4, 4), dtype=torch.uint8), torch.arange(clients) % 2)
+    with tempfile.TemporaryDirectory() as folder:
+        Federation(
+            Supervised(Backbone("mlp", channels=1, size=4, widths=[4]), 2),
+            [images.subset(rows) for rows in torch.arange(clients).split(1)],
+            sampler=sampler(),
+            clients_per_round=10,
+            output=folder if checkpoints else None,
+            accelerator="cpu",
+            progress=False,
+        ).fit(rounds=2)
+    return megabytes("VmHWM")
+
+
+def sampler():
+    for checkpoints in (False, True):
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            by_size, by_similarity = (
+                pool.apply(sampler_peak, (kind, checkpoints))
+                for kind in (ClusteredBySize, ClusteredBySimilarity)
+            )
+        print(f"Checkpoints {checkpoints}: {by_similarity - by_size:.0f} MB above the sampler by size")
+
+
 def round_times(workers, rounds=4):
     """BYOL with the small CNN on four clients of 768 images. Wall-clock time, without the first round."""
     data = [ImageSet(torch.randint(256, (768, 3, 32, 32), dtype=torch.uint8)) for _ in range(4)]
@@ -100,7 +128,7 @@ def workers(repeats=6):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["population"]:
         one_population(int(sys.argv[2]))
-    elif sys.argv[1:] in (["memory"], ["workers"]):
-        {"memory": memory, "workers": workers}[sys.argv[1]]()
+    elif sys.argv[1:] in (["memory"], ["workers"], ["sampler"]):
+        {"memory": memory, "workers": workers, "sampler": sampler}[sys.argv[1]]()
     else:
         sys.exit(__doc__)
