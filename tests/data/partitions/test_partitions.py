@@ -125,3 +125,9 @@ def test_the_config_files_hold_the_defaults_of_the_function():
         settings = yaml.safe_load(file.read_text())
         assert settings.pop("name") == file.stem
         assert settings.items() <= inspect.unwrap(partition).__kwdefaults__.items()
+
+
+def test_a_wrong_number_of_clients_for_sites_is_told_the_right_one():
+    data = ImageData(train=ImageSet(torch.zeros(6, 1, 2, 2, dtype=torch.uint8)), sites=list("aabbcc"))
+    with pytest.raises(SetupError, match=r"clients=5, but.*3 sites\. Set clients=3, which also overrides"):
+        partition(data, "natural", clients=5, seed=0)
