@@ -20,6 +20,8 @@ model:  # each model takes the keys that it has
   target_temperature: 0.2  # FedX's, which should equal its temperature
   queue: 1024
   clusters: 32  # Orchestra's; five clients bring 80 points
+  mu: 10.0  # of the spectral loss and FedSC
+  redundancy: 0.1  # Barlow Twins'; the published value is for 8,192 columns, and here there are 64
 aggregator:
   server_lr: 2.0  # FedU2's
 local:

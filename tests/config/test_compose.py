@@ -193,3 +193,14 @@ def test_mistakes_in_a_users_preset_are_refused(text, name, message, tmp_path):
 def test_a_sweep_without_a_near_end_is_refused(line, message):
     with pytest.raises(SetupError, match=message):
         expand(line.split())
+
+
+def test_the_best_preset_has_the_small_ones_budget_and_keeps_its_recipe_when_centralised():
+    small, best = load("experiment=cifar10_small"), load("experiment=cifar10_small_best")
+    central = load("experiment=cifar10_small_best method=centralised")
+    for key in ("data", "partition", "clients", "clients_per_round", "backbone", "rounds", "local", "knn"):
+        assert best[key] == small[key]
+    for key in ("model", "rules", "augment", "local", "rounds"):
+        assert central[key] == best[key]
+    assert (best["model"]["name"], best["rules"]["feddecorr"]["weight"]) == ("simclr", 0.03)
+    assert central["clients"] == 1
