@@ -149,10 +149,10 @@ class WandbTracker(Callback):
             run: The run, as restored from its folder.
         """
         self._note_choice(run)
-        if self._mode == "disabled" or run.folder is None:
+        if self._mode == "disabled" or (folder := run.folder) is None:
             return
         with self._guarded():
-            link, summary = Link.read(run.folder), read_summary(run.folder)
+            link, summary = Link.read(folder), read_summary(folder)
             # Without a link, a run that had one has lost its `wandb` folder, and would be sent a second time.
             is_whole = link.ended == len(run.rows) - 1 if link else "wandb" in summary
             if is_whole and _trial() in (None, link and link.id):
@@ -161,7 +161,7 @@ class WandbTracker(Callback):
             self.on_fit_start(run)
             self.on_fit_end(run)
             if run.summary.get("wandb") != summary.get("wandb"):
-                write_json(run.folder / layout.SUMMARY, summary | {"wandb": run.summary["wandb"]})
+                write_json(folder / layout.SUMMARY, summary | {"wandb": run.summary["wandb"]})
 
     def _note_choice(self, run: Run) -> None:
         """Evaluations follow the latest command's mode, even if that command has nothing to log itself."""

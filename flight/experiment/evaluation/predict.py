@@ -161,7 +161,8 @@ def _decoded(place: Path, form: Form, skip_unreadable: bool) -> Iterator[tuple[l
         try:
             yield [file for file in files if file not in broken], ImageSet(pixels)
         finally:
-            pixels.tensor.set_()  # Windows and NFS cannot remove a file that is still mapped
+            # Windows and NFS cannot remove a file that is still mapped.
+            pixels.tensor.set_()  # type: ignore[call-overload]
 
 
 def _listed(place: Path) -> tuple[Path, list[str]]:
