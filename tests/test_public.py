@@ -1,11 +1,11 @@
 """What has been released stays. Run this file as a module to add new names to public.json."""
 
-import inspect
 import json
 from importlib import import_module
 from pathlib import Path
 
 from flight.config.catalogue import GROUPS, LISTS, Catalogue
+from flight.config.targets import signature_of
 from flight.runfolder.settings import flatten
 from tools.public import MADE_BY_FLIGHT, MODULES
 
@@ -19,9 +19,7 @@ def interface():
         for name in module.__all__:
             value = getattr(module, name)
             unchecked = name in MADE_BY_FLIGHT or name.endswith("Error")
-            found[f"{module.__name__}.{name}"] = (
-                [] if unchecked else list(inspect.signature(value).parameters)
-            )
+            found[f"{module.__name__}.{name}"] = [] if unchecked else list(signature_of(value).parameters)
     catalogue = Catalogue()
     found["settings"] = list(flatten(catalogue.compose({})[0]))
     for group, files in catalogue.files.items():

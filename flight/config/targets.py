@@ -1,6 +1,8 @@
 """The class that a section's `_target_` names."""
 
+import inspect
 from collections.abc import Mapping
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -45,3 +47,10 @@ def is_text_model(section: Mapping[str, Any]) -> bool:
 def is_own(section: Mapping[str, Any]) -> bool:
     """Whether a section builds something that is not flight's."""
     return not str(section.get("_target_", "flight.")).startswith("flight.")
+
+
+def signature_of(kind: Any) -> inspect.Signature:
+    """What a class or a function takes. Python 3.10 would show an inherited `__new__`, and not the `__init__`."""
+    if inspect.isclass(kind) and inspect.isfunction(kind.__init__):
+        return inspect.signature(partial(kind.__init__, None))
+    return inspect.signature(kind)

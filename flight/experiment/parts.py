@@ -80,7 +80,7 @@ def _label(settings: Settings, group: str) -> str:
 
 def _call(section: Settings, path: str, label: str, offered: Mapping[str, Any]) -> Any:
     kind = targets.target(section, label)
-    signature = inspect.signature(kind)
+    signature = targets.signature_of(kind)
     check_settings(path, kind, arguments(section))
     given = {name: make() for name, make in offered.items() if name in signature.parameters}
     given.update(arguments(section))
