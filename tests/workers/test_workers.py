@@ -32,7 +32,10 @@ class Measuring(Net):
 class Sockets(Callback):
     def on_round_end(self, round):
         family = [psutil.Process(), *workers()]
-        self.addresses = {c.laddr.ip for process in family for c in process.net_connections("tcp")}
+        sockets = [socket for process in family for socket in process.net_connections("tcp")]
+        self.addresses = {
+            socket.laddr.ip.removeprefix("::ffff:") for socket in sockets
+        }  # IPv4 as IPv6 writes it
         self.workers = len(family)
 
 
