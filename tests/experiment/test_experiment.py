@@ -101,7 +101,7 @@ def test_the_command_continues_what_an_experiments_federation_began():
 
 def test_help_lists_the_public_names():
     text = pydoc.render_doc(flight, renderer=pydoc.plaintext)
-    assert all(name in text for name in ("class Federation", "class Experiment", "build(overrides"))
+    assert all(name in text for name in ("class Federation", "class Experiment", "\n    build("))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_an_offline_run_mirrors_every_round_once_through_crashes(tmp_path):
         for row in offline.history(tmp_path / "wandb")
     ]
     assert sent == rows_of(tmp_path)
-    assert peers <= {"127.0.0.1"}
+    assert peers <= {"127.0.0.1", "::ffff:127.0.0.1"}  # one address, as IPv4 and IPv6 write it
     starts = of_kind(tmp_path, "run")
     assert {(start.run_id, start.project) for start in starts} == {
         (summary_of(tmp_path)["wandb"]["id"], "study")
