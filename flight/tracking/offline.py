@@ -21,14 +21,13 @@ def records(folder: Path) -> Iterator[Any]:
 
 def history(folder: Path) -> Iterator[dict[str, Any]]:
     """The rows of every offline part."""
-    return (_row(record) for record in records(folder) if record.HasField("history"))
+    return _rows(records(folder))
 
 
 def rounds(folder: Path, id: str) -> set[int]:
     """The rounds of a W&B run that `wandb sync` has uploaded, or will upload with its offline parts."""
     parts = (path for path in _parts(folder, id) if _is_offline(path) or _is_synced(path))
-    rows = (_row(record) for path in parts for record in _read(path) if record.HasField("history"))
-    return {row["round"] for row in rows if "round" in row}
+    return {row["round"] for path in parts for row in _rows(_read(path)) if "round" in row}
 
 
 def start(folder: Path, id: str) -> Any:
@@ -78,7 +77,8 @@ def _read(path: Path) -> Iterator[Any]:
             record = b""
 
 
-def _row(record: Any) -> dict[str, Any]:
-    return {
-        item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
-    }
+def _rows(records: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    for record in records:
+        if record.HasField("history"):
+            items = record.history.item
+            yield {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}

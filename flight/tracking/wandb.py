@@ -79,7 +79,10 @@ class WandbTracker(Callback):
             self._note_choice(run)
             return
         with self._guarded():
-            self._link = link = self._link_for(run)
+            is_linked = (known := Link.read(run.folder)) is not None and known.id == _trial()
+            self._link = link = self._link_for(run, known)
+            if run.lacks_last_scores:
+                link.unscored = len(run.rows) - 1
             link.write(run.folder)  # first, so that a kill cannot leave a W&B run that is not linked
             was_online = run.folder is not None and offline.has_been_online(
                 run.folder / layout.WANDB, link.id
@@ -93,16 +96,17 @@ class WandbTracker(Callback):
             link.mode = "online" if part.online else "offline"
             if part.online:
                 link.uploaded = _last_on_server(part.session.summary, link.uploaded, was_online)
+                if _trial() and not is_linked and link.uploaded >= 0:
+                    _warn_of_shared_trial(link)
             link.write(run.folder)
             run.summary["wandb"] = {key: getattr(link, key) for key in ("id", "project", "entity", "mode")}
             part.session.summary.update({"status": "running", "source": run.summary.get("source")})
             self._sent = {*range(link.uploaded + 1), *offline.rounds(part.place, link.id)}
-            stored = run.rows
-            if run.lacks_last_scores:  # that row is about to come again, with its scores
-                stored = run.rows[:-1]
-                self._sent.discard(len(stored))
-            for row in stored:  # those that W&B lacks, as after a kill
-                self.on_row(row, run)
+            if link.unscored is not None:
+                self._sent.discard(link.unscored)
+            # A last row without its scores is about to come again, with them.
+            for row in run.rows[:-1] if run.lacks_last_scores else run.rows:
+                self.on_row(row, run)  # if W&B lacks it, as after a kill
 
     def on_row(self, row: Mapping[str, Any], run: Run) -> None:
         if self._part is None or row["round"] in self._sent:
@@ -134,9 +138,10 @@ class WandbTracker(Callback):
                 link.uploaded = last
                 if offline.awaits_sync(part.place, link.id):
                     latest = {key: value for row in run.rows for key, value in _shown(row, run).items()}
-                    _close_offline_parts(
-                        run.folder, link, run.config, latest | ending | _results(run), exit_code
-                    )
+                    results = _results(run)  # afresh, as W&B ties each picture to one part
+                    _close_offline_parts(run.folder, link, run.config, latest | ending | results, exit_code)
+            if link.unscored in self._sent:
+                link.unscored = None
             link.ended = last if run.status == "finished" else None
             link.write(run.folder)
 
@@ -169,11 +174,11 @@ class WandbTracker(Callback):
             if (link := Link.read(run.folder)) is not None and link.asked != self.mode:
                 replace(link, asked=self.mode).write(run.folder)
 
-    def _link_for(self, run: Run) -> Link:
+    def _link_for(self, run: Run, link: Link | None) -> Link:
         """flight's settings come first, then W&B's own, then what the run had before, then the defaults."""
         from wandb.sdk.lib.config_util import dict_from_config_file
 
-        own, link, trial = own_settings(), Link.read(run.folder), _trial()
+        own, trial = own_settings(), _trial()
         if trial is not None and (link is None or link.id != trial):
             swept = dict_from_config_file(own.sweep_param_path) if own.sweep_param_path else None
             link = Link(trial, own.project or self.project or "flight", own.entity, swept=swept or {})
@@ -208,6 +213,14 @@ def _trial() -> str | None:
     """The id of the W&B run that a sweep's agent has started this process for."""
     own = own_settings()
     return own.run_id if own.sweep_id else None
+
+
+def _warn_of_shared_trial(link: Link) -> None:
+    warnings.warn(
+        f"The sweep's trial {link.id} already has rounds 0 to {link.uploaded} of another run, so W&B does not get "
+        "these rounds of this one. Train one run in each trial, and give any other wandb.mode=disabled.",
+        stacklevel=2,
+    )
 
 
 def _last_on_server(summary: Any, confirmed: int, was_online: bool) -> int:

@@ -35,6 +35,7 @@ class Link:
     swept: dict[str, Any] | None = None  # the values that a sweep drew for it
     uploaded: int = -1  # the last round that the server is known to have
     ended: int | None = None  # the round after which its last training closed it in good order
+    unscored: int | None = None  # a last round that is scored afterwards, until it has been sent again
 
     @staticmethod
     def read(folder: Path | None) -> "Link | None":

@@ -63,6 +63,19 @@ def test_an_offline_run_mirrors_every_round_once_through_crashes(tmp_path):
     }
 
 
+def test_scores_that_were_saved_just_before_a_crash_reach_wandb_once(tmp_path):
+    with pytest.raises(CrashError):
+        run(tmp_path, CrashAt(3), evaluate_every=4)
+    with pytest.raises(CrashError):
+        run(tmp_path, DieBeforeSending(), evaluate_every=4, rounds=2)
+    run(tmp_path, evaluate_every=4, rounds=2)
+    run(tmp_path, evaluate_every=4, rounds=3)
+    sent = [(row["round"], row.get("test/loss")) for row in offline.history(tmp_path / "wandb")]
+    scores = [row.get("test/loss") for row in rows_of(tmp_path)]
+    assert scores[2] is not None
+    assert sent == [(0, scores[0]), (1, None), (2, None), (2, scores[2]), (3, scores[3])]
+
+
 def test_seeds_share_a_group_and_experiments_do_not(tmp_path):
     settings = [{"seed": 0}, {"seed": 1}, {"clients_per_round": 1}]
     for index, options in enumerate(settings):

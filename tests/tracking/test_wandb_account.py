@@ -365,6 +365,16 @@ def test_each_trial_gets_every_row_of_a_folder_that_is_half_done_or_finished(ser
         assert (stored.rounds, stored.summary["status"], stored.exit_code) == (list(range(5)), "finished", 0)
 
 
+def test_a_second_run_in_one_trial_is_told_that_its_rounds_are_taken(server, monkeypatch):
+    start_trial(monkeypatch, "trial", {})
+    train(rounds=2)
+    train(rounds=3)
+    shutil.move("my run", "first run")
+    with pytest.warns(UserWarning, match="already has rounds 0 to 3 of another run"):
+        train(rounds=3)
+    assert server.runs["trial"].rounds == [0, 1, 2, 3]
+
+
 def test_a_trial_keeps_its_settings_its_drawn_values_and_its_evaluations(server, monkeypatch):
     drawn = {"aggregator": "feddyn", "local.clip_norm": None, "init": None}
     flight.build([*TINY, *(words := start_trial(monkeypatch, "first", drawn)), "evaluate=[knn]"]).fit()
