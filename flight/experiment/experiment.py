@@ -95,7 +95,8 @@ class Experiment:
         reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
         idle = f", {count} of which changed no weight" if (count := summary.get("idle_rounds")) else ""
         scores = scores_text(summary["last"])
-        print(f"{outcome} after {summary['round']} rounds{idle}{reason}.  {scores}", flush=True)
+        rounds = f"{summary['round']} round{'s' * (summary['round'] != 1)}"
+        print(f"{outcome} after {rounds}{idle}{reason}.  {scores}", flush=True)
         for protocol in self.settings["evaluate"]:
             print(evaluate_run(self.folder, [f"protocol={protocol}"]), flush=True)
         if summary.get("wandb", {}).get("mode") == "offline":

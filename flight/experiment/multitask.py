@@ -1,9 +1,8 @@
 """Clients that differ in data, task and head."""
 
-import inspect
 from collections.abc import Mapping
 
-from flight.config.targets import is_text_model
+from flight.config.targets import is_text_model, signature_of
 from flight.errors import SetupError
 from flight.experiment import parts
 from flight.experiment.clients import Clients
@@ -15,7 +14,7 @@ def has_tasks(settings: Settings) -> bool:
     """Whether the model is built for each client apart: a MultiTask, or another that asks for its task's name."""
     if is_text_model(settings["model"]) or parts.builds(settings, "model", "flight.models.MultiTask"):
         return True
-    asked = inspect.signature(parts.target(settings, "model")).parameters
+    asked = signature_of(parts.target(settings, "model")).parameters
     return "task_name" in asked and "task_name" not in settings["model"]
 
 

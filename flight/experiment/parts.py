@@ -1,7 +1,6 @@
 """Single objects from their section of the settings."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -117,7 +116,7 @@ def build_backbone(settings: Settings, images: ImageSet) -> Any:
 
 def own_architecture(section: Settings, channels: int, size: int) -> dict[str, Any]:
     """What rebuilds a backbone of the user's. `weights` and `freeze` are flight's, unless its class takes them."""
-    named = inspect.signature(targets.target(section, f"backbone={section['name']}")).parameters
+    named = targets.signature_of(targets.target(section, f"backbone={section['name']}")).parameters
     given = {key: value for key, value in {"channels": channels, "size": size}.items() if key in named}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
     for key, value in arguments(section).items():

@@ -262,8 +262,9 @@ class Fitting:
 
 def _say_nothing_is_left(run: Run) -> None:
     idle = "" if run.idleness()["trained"] else " None of them changed a weight."
+    rounds = f"{len(run.rows) - 1} round{'s' * (len(run.rows) != 2)}"
     print(
-        f"Trained nothing: {run.folder} is already finished after {len(run.rows) - 1} rounds, and these are their "
+        f"Trained nothing: {run.folder} is already finished after {rounds}, and these are their "
         f"results.{idle} To train it again, use overwrite=True or --overwrite.",
         file=sys.stderr,
         flush=True,

@@ -1,6 +1,5 @@
 """A stored run's backbone, whole model or classifier as a module."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from flight import models
 from flight.config import targets
 from flight.config.lists import parts_of
+from flight.config.targets import signature_of
 from flight.core import seeding
 from flight.core.contracts import traits
 from flight.core.lineage import remember
@@ -177,7 +177,7 @@ def _from_tensors(kind: Any, backbone: nn.Module, described: dict[str, Any], sta
     dense = [name for name, value in state.items() if name.startswith(heads) and value.ndim == 2]
     lengths = {"hidden": f"{heads}0.weight", "out": max(dense, default=""), "queue": "queue.keys"}
     given |= {key: len(state[name]) for key, name in lengths.items() if name in state}
-    named = inspect.signature(kind).parameters
+    named = signature_of(kind).parameters
     model = kind(backbone, **{key: value for key, value in given.items() if key in named})
     if described.get("target_is_shared"):
         model.target_is_shared = True
